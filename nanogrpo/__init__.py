@@ -1,7 +1,7 @@
 """GRPO training for language models that write long answers. Start reading at train.py."""
 
-import sys
+from pathlib import Path
 
-from nanogrpo._moved import Finder
-
-sys.meta_path.append(Finder())
+# A wheel has nanogrpo.train and nanogrpo.rollout inside the package. In a clone they lie beside it.
+if not Path(__file__).with_name("train.py").exists():
+    __path__.append(str(Path(__file__).parents[1]))

@@ -17,9 +17,6 @@ from nanogrpo.policy.lora import Lora, Weights
 from nanogrpo.runtime.checkpoint import verify
 from nanogrpo.runtime.model_files import write_adapter, write_model
 
-# These were here in version 0.1.
-from nanogrpo.runtime.model_files import FILE_BYTES, export_policy  # noqa: F401  # isort: skip
-
 
 def export(
     checkpoint: Path,

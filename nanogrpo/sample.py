@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
-Tokens = TokenIds  # its name in version 0.1
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,14 +13,13 @@ import tiny
 from launch import ROOT
 from nanogrpo import pretrained
 from nanogrpo.config import Config, check_for_training, parse
-from nanogrpo.errors import UserError, say_error
+from nanogrpo.errors import UserError, printable, say_error
 from nanogrpo.loss import check_loss
 from nanogrpo.output.guards import Guards, warn_of_settings
 from nanogrpo.output.outdir import OutDir, default_out
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.timeline import Timeline
 from nanogrpo.sample import Group, Prompt, Score
-from nanogrpo.terminal import printable
 
 
 def test_flags_override_a_recipe():

@@ -15,9 +15,9 @@ from nanogrpo import loss
 from nanogrpo.cluster.device import StepMeter, out_of_memory
 from nanogrpo.config import Config
 from nanogrpo.policy import balance
+from nanogrpo.policy.optimizer import learning_rate
 from nanogrpo.policy.packing import pack, packed_length
 from nanogrpo.runtime import model_files
-from nanogrpo.trainer import learning_rate
 
 CPU = torch.device("cpu")
 

@@ -5,7 +5,6 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from nanogrpo.families import parameter_shapes as parameter_shapes  # it was here in version 0.1
 from nanogrpo.sample import Sample
 
 Weights = Iterable[tuple[str, Tensor]]

@@ -12,10 +12,6 @@ from nanogrpo.environment.readers import Row, fold
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import LETTERED, accepted
 
-# These were here in version 0.1.
-from nanogrpo.environment.cells import ROLES  # noqa: F401  # isort: skip
-from nanogrpo.environment.choices import LETTERS, OPTION_LINE  # noqa: F401  # isort: skip
-
 # In order of preference.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "conversations", "input")
 ANSWER_KEYS = (

@@ -22,11 +22,6 @@ from nanogrpo.environment.stream import Data
 from nanogrpo.environment.tasks import TASKS
 from nanogrpo.errors import UserError
 
-# These were here in version 0.1.
-from nanogrpo.environment.chat import ASK_FOR_BOX, ASK_FOR_LETTER, ASK_FOR_TAGS, NAMES_A_FORMAT  # noqa: F401  # isort: skip
-from nanogrpo.environment.loading import MAX_CHARS_PER_TOKEN  # noqa: F401  # isort: skip
-from nanogrpo.environment.stream import PromptSet  # noqa: F401  # isort: skip
-
 OPTIONS = (
     *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these
     *("split", "subset", "prompt_key", "answer_key", "encoding", "decimal"),

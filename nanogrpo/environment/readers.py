@@ -21,9 +21,6 @@ from charset_normalizer import from_bytes
 from nanogrpo.environment.folders import DATA_FILE, choose_files, choose_split, listing
 from nanogrpo.errors import UserError
 
-# These were here in version 0.1.
-from nanogrpo.environment.folders import EVALUATION_SPLITS, SPLIT_IN_PATH  # noqa: F401  # isort: skip
-
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "math.csv, line 7"
 

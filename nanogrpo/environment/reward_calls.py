@@ -20,9 +20,6 @@ from nanogrpo.environment.reward_specs import OURS, TRL, VERL, Reward
 from nanogrpo.rewards import BUILT_IN, CORRECTNESS
 from nanogrpo.sample import Prompt, Score, TokenIds, Transcript
 
-# These were here in version 0.1.
-from nanogrpo.environment.reward_specs import load_rewards, split_options  # noqa: F401  # isort: skip
-
 TOOK_TEXT_FOR_MESSAGES = re.compile(r"string indices|'str' object")  # as Python words those errors
 
 

@@ -22,9 +22,6 @@ from nanogrpo.environment.worker import LINK_ERRORS, Loaded, Request, Signature,
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score, TokenIds, Transcript
 
-# These were here in version 0.1.
-from nanogrpo.environment.worker import PR_SET_PDEATHSIG, START_SECONDS, Needs, work  # noqa: F401  # isort: skip
-
 if TYPE_CHECKING:
     from nanogrpo.config import Config
     from nanogrpo.environment.stream import Data

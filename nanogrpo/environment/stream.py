@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from nanogrpo.environment.chat import decode, tokenize
+from nanogrpo.errors import printable
 from nanogrpo.sample import Prompt
-from nanogrpo.terminal import printable
 
 
 class PromptSet(Sequence[Prompt]):

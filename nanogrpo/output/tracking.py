@@ -9,10 +9,9 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from nanogrpo.config import Config
-from nanogrpo.errors import UserError
+from nanogrpo.errors import UserError, printable
 from nanogrpo.output import history
 from nanogrpo.sample import Group
-from nanogrpo.terminal import printable
 
 FINISH_SECONDS = 60  # for the last upload. `wandb sync` sends whatever is left.
 

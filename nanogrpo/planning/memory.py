@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.families import Shape
-from nanogrpo.families import count_parameters as count_parameters  # it was here in version 0.1
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.plan import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS, PREFILL_TOKENS, SYNC_BUCKET_BYTES, Plan
 

@@ -83,9 +83,6 @@ def chunked_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: f
     return ChunkedHead.apply(hidden, weight, targets, temperature, TorchSoftmax())
 
 
-liger_chunked_head = chunked_head  # its name in version 0.1
-
-
 def triton_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     from nanogrpo.policy.triton_kernels import TritonSoftmax
 

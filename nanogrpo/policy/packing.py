@@ -38,9 +38,6 @@ class PackedRow:
     all_owners: Tensor | None = None  # the sample of each of those
 
 
-Row = PackedRow  # its name in version 0.1
-
-
 class Piece(NamedTuple):
     """A shared prompt, or the rest of a sample: tokens `start` to `end` of it, perhaps with padding."""
 

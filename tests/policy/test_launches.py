@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import launches
+import launches
 
 DENSE, BIASED, EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-30B-A3B"
 

@@ -1,11 +1,9 @@
-"""What the trainer asks of an A100 at Qwen3-8B's widths, against the first release: `python -m bench.launches`.
+"""What the trainer asks of an A100 at Qwen3-8B's widths.
 
 It is counted from traces on fake tensors, as in bench/trace.py, and so needs no GPU. A launch is an operation that
 reads or writes memory, and it is taken to move each of its tensors once.
 """
 
-import json
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,9 +11,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from nanogrpo.model import Policy, build_policy
-from nanogrpo.packing import pack
-from nanogrpo.plan import Plan
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor
@@ -25,6 +20,9 @@ from torch.utils._pytree import tree_leaves
 from bench import trace
 from bench.models import architecture
 from nanogrpo.config import Config
+from nanogrpo.planning.plan import Plan
+from nanogrpo.policy.model import Policy, build_policy
+from nanogrpo.policy.packing import pack
 from nanogrpo.trainer import Trainer
 
 MODEL = "Qwen/Qwen3-8B"
@@ -134,30 +132,3 @@ def misaligned_collectives(launches: list[Launch]) -> tuple[int, int]:
     parts = [min(size for _, size in launch.tensors) for launch in collectives]
     large = [size for size in parts if size >= LARGE_BYTES]
     return sum(size % 16 != 0 for size in large), len(large)
-
-
-def measure() -> dict[str, str]:
-    logits, everything = head_megabytes()
-    figures = {
-        "launches of a layer, forward and backward": str(layer_launches()),
-        "MB a token that the head moves, in logits": f"{logits:.1f}",
-        "the same with its weight, its input and their gradients": f"{everything:.1f}",
-    }
-    for trainers in 3, 6, 24:
-        misaligned, large = misaligned_collectives(micro_batch(MODEL, gpus=trainers))
-        figures[f"large collectives that are misaligned, {trainers} trainers"] = f"{misaligned} of {large}"
-    return figures
-
-
-def main() -> None:
-    from bench.released import RELEASE, ROOT, measure_in, released_tree
-
-    with released_tree() as released:
-        before, now = (measure_in(tree, __file__, "measure") for tree in (released, ROOT))
-    print(f"| | {RELEASE} | now |\n|---|---|---|")
-    for name in now:
-        print(f"| {name} | {before[name]} | {now[name]} |")
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure())) if sys.argv[1:] else main()
