@@ -25,7 +25,7 @@ def trl_speed(data: str, steps: int, options: dict[str, Any]) -> float:
     from trl import GRPOConfig, GRPOTrainer
 
     from nanogrpo.config import Config
-    from nanogrpo.environment.data import load_data
+    from nanogrpo.data.sources import load_data
 
     ours = load_data(
         Config(data=(data,), reward=("bench/jobs.py:never_flat",), eval_every=0), AutoTokenizer.from_pretrained(MODEL)

@@ -15,13 +15,12 @@ import numpy as np
 import psutil
 
 from bench import jobs
-from nanogrpo.cluster.messages import Done, Generate, Progress, Start, Stop, Train, Trained
-from nanogrpo.cluster.queues import Link
 from nanogrpo.config import Config
 from nanogrpo.errors import leave, quiet_libraries
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.pretrained import read_architecture
+from nanogrpo.policy.pretrained import read_architecture
+from nanogrpo.queues import Done, Generate, Link, Progress, Start, Stop, Train, Trained
 from nanogrpo.runtime.job import start_coordinator
 
 STEPS = 5

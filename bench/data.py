@@ -20,8 +20,8 @@ import numpy as np
 import psutil
 
 from nanogrpo.config import Config
-from nanogrpo.environment.data import load_data
-from nanogrpo.environment.readers import MAX_ROW_CHARS
+from nanogrpo.data.readers import MAX_ROW_CHARS
+from nanogrpo.data.sources import load_data
 from nanogrpo.environment.scoring import RewardPool
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score

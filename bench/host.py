@@ -19,15 +19,14 @@ import numpy as np
 import torch
 
 from bench.models import architecture
-from nanogrpo.cluster.messages import Train
-from nanogrpo.cluster.queues import Address, Link, Post
-from nanogrpo.cluster.remote import RemoteSample, hold_back
 from nanogrpo.config import Config
 from nanogrpo.output import rollouts
+from nanogrpo.packing import split
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.policy.minibatches import split
+from nanogrpo.queues import Address, Link, Post, Train
 from nanogrpo.recipes import RECIPES
+from nanogrpo.runtime.remote import RemoteSample, hold_back
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
 
 CONFIG = Config(**RECIPES["qwen3-1.7b-16k"], gpu="H800", rollout_gpus=2)

@@ -23,13 +23,12 @@ from transformers import PreTrainedConfig, logging
 from bench.jobs import train
 from bench.models import architecture
 from bench.replays import save_model, save_rollouts
-from nanogrpo.cluster.ranks import build_ranks
 from nanogrpo.config import Config
+from nanogrpo.layout import Plan, build_ranks
 from nanogrpo.planning.hardware import GIB, find_hardware
 from nanogrpo.planning.memory import Memory
-from nanogrpo.planning.plan import Plan
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.pretrained import read_architecture
+from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.trainer import build_trainer
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from bench.models import architecture
-from nanogrpo.cluster.messages import Generate, Load, Progress, Train, Wake
 from nanogrpo.config import Config
 from nanogrpo.planning import timing
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
+from nanogrpo.queues import Generate, Load, Progress, Train, Wake
 from nanogrpo.sample import Batch, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 

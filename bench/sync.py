@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 
 from bench.jobs import MODEL
-from nanogrpo.cluster.ranks import build_ranks, join_world
 from nanogrpo.config import Config, parse
-from nanogrpo.engines.engine_transformers import TransformersEngine
-from nanogrpo.engines.engine_vllm import VllmEngine
+from nanogrpo.engine import VllmEngine
 from nanogrpo.errors import leave, quiet_libraries
+from nanogrpo.layout import build_ranks
 from nanogrpo.planning.hardware import find_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.pretrained import read_architecture
+from nanogrpo.policy.pretrained import read_architecture
+from nanogrpo.runtime.engine_transformers import TransformersEngine
+from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 from nanogrpo.trainer import build_trainer
 

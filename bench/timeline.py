@@ -5,12 +5,11 @@ import time
 from pathlib import Path
 
 from bench.models import architecture
-from nanogrpo.cluster.messages import Phase
-from nanogrpo.cluster.queues import Link, Post
 from nanogrpo.config import Config
 from nanogrpo.output.timeline import Timeline, append_to_trace
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
+from nanogrpo.queues import Link, Phase, Post
 
 REPEATS = 1_000_000
 CHANGES = 5_000

@@ -29,17 +29,16 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from bench.models import RECIPE_HARDWARE, architecture
-from nanogrpo.cluster.ranks import Ranks, build_ranks
 from nanogrpo.config import Config
+from nanogrpo.layout import Plan, Ranks, build_ranks
+from nanogrpo.model import build_policy
+from nanogrpo.packing import chunks
 from nanogrpo.planning.hardware import GIB, Hardware, named_hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, Memory
-from nanogrpo.planning.plan import Plan
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy import flash, head, kernels
+from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
-from nanogrpo.policy.model import build_policy
-from nanogrpo.policy.moe import MixtureOfExperts
-from nanogrpo.policy.packing import chunks
 from nanogrpo.recipes import RECIPES
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.trainer import Trainer

@@ -9,11 +9,12 @@ import torch.distributed.checkpoint as dcp
 import tyro
 from torch import Tensor
 
-from nanogrpo import pretrained
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
+from nanogrpo.families import Weights
 from nanogrpo.output.outdir import read_manifest
-from nanogrpo.policy.lora import Lora, Weights
+from nanogrpo.policy import pretrained
+from nanogrpo.policy.lora import Lora
 from nanogrpo.runtime.checkpoint import verify
 from nanogrpo.runtime.model_files import write_adapter, write_model
 

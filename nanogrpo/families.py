@@ -6,7 +6,7 @@ and the head are always ours. To add a family, see docs/editing.md.
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
+
+Weights = Iterable[tuple[str, Tensor]]  # parameters under transformers' names, a tensor at a time
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,73 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import count
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from nanogrpo.cluster.messages import Command, Generate, Load, Progress, Stop, Train, Wake
-from nanogrpo.cluster.queues import Link
-from nanogrpo.cluster.ranks import Ranks, share
-from nanogrpo.engines.engine import Engine, Weights
-from nanogrpo.environment.stops import StopStrings
+from nanogrpo.families import Weights
+from nanogrpo.layout import Ranks, share
+from nanogrpo.queues import Command, Generate, Link, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import Batch, Sample
+
+
+class Output(NamedTuple):
+    request: int
+    tokens: Sequence[int]  # new since the request's last output
+    logprobs: Sequence[float]
+    done: bool
+
+
+class Engine(Protocol):
+    def submit(self, request: int, sample: Sample, seed: int) -> None:
+        """Continue the sample from the tokens that it has."""
+
+    def step(self) -> list[Output]:
+        """One decode step. An engine may answer a step late, also for requests that it has since dropped."""
+
+    def abort(self, request: int) -> None:
+        """Drop a request, if it has not ended."""
+
+    def load(self, weights: Weights) -> None:
+        """Take new weights, waking first if asleep. Running requests go on with the KV cache that they have."""
+
+    def sleep(self) -> None:
+        """Drop every request, and give up the memory of weights and KV cache."""
+
+
+SPARE_TOKENS = 4  # a character has up to four bytes, and the tokens looked at may begin inside one
+
+
+class StopStrings:
+    """--stop: a turn ends with the token that completes one of these strings, whatever engine draws it."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
+        self.strings = strings
+        self.decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        self.reach = max(len(string.encode()) for string in strings) + SPARE_TOKENS  # a token has at least one byte
+        self.may_complete = cache(self._may_complete)
+
+    def _may_complete(self, token: int) -> bool:
+        """Few may, so most steps decode no text. Alone, a token can lose its space or be half a letter."""
+        text = self.decode([token])
+        return "\ufffd" in text or any(string[-1] in text or string[-1] == " " for string in self.strings)
+
+    def end(self, sample: Sample, tokens: list[int], new: int) -> int | None:
+        """`tokens` follow the sample's. If one of the last `new` completes a string, how many are left up to it."""
+        turn_start = sample.inserted[-1][1] if sample.inserted else 0
+        for kept in range(len(tokens) - new + 1, len(tokens) + 1):
+            if self.may_complete(tokens[kept - 1]):
+                earlier = sample.response_tokens[turn_start:][-self.reach :].tolist()
+                text = self.decode((earlier + tokens[max(0, kept - self.reach) : kept])[-self.reach :])
+                if any(string in text for string in self.strings):
+                    return kept
+        return None
 
 
 @dataclass

@@ -14,11 +14,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import TYPE_CHECKING
 
-from nanogrpo.cluster.messages import Command, Generate, Load, Progress, Stop, Train, Wake
 from nanogrpo.config import Config
-from nanogrpo.planning.plan import KV_FILL, Plan
+from nanogrpo.queues import Command, Generate, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
+
+if TYPE_CHECKING:  # it imports torch
+    from nanogrpo.layout import Plan
+
+KV_FILL = 0.9  # no more of a cache than this is spoken for
 
 
 @dataclass(eq=False)
@@ -35,7 +40,7 @@ class Scheduler:
     def __init__(
         self,
         config: Config,
-        plan: Plan,
+        plan: "Plan",
         prompt_at: Callable[[int], Prompt],
         last_step: int,
         end: int | None = None,

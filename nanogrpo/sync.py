@@ -1,16 +1,14 @@
 """Weights from the sharded trainer to running engines: gathered, bucketed and broadcast, never through disk or host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from nanogrpo.cluster.ranks import Ranks
-from nanogrpo.engines.engine import Weights
-from nanogrpo.families import parameter_shapes
-from nanogrpo.planning.plan import SYNC_BUCKET_BYTES, Plan
+from nanogrpo.families import Weights, parameter_shapes
+from nanogrpo.layout import SYNC_BUCKET_BYTES, Plan, Ranks
 from nanogrpo.policy.weights import gather
 
 
@@ -75,3 +73,14 @@ class WeightSync:
 
     def _allocate(self, bucket: dict[str, int]) -> Tensor:
         return torch.empty(sum(bucket.values()), dtype=self.dtype, device=self.ranks.device)
+
+
+def complete(weights: Weights, expected: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Pass weights on, and raise if one never comes. vLLM would only warn, and sample from what was there."""
+    missing = set(expected)
+    for name, tensor in weights:
+        missing.discard(name)
+        yield name, tensor
+        del tensor
+    if missing:
+        raise RuntimeError(f"the weight sync left out {', '.join(sorted(missing))}")

@@ -6,21 +6,19 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedConfig
 
 from nanogrpo import loss
-from nanogrpo.cluster.ranks import Ranks
 from nanogrpo.config import Config
-from nanogrpo.planning.plan import Plan
+from nanogrpo.layout import Plan, Ranks
+from nanogrpo.model import Policy, build_policy
+from nanogrpo.packing import MicroBatch, Minibatch, WholeSamples, split
 from nanogrpo.policy.kernels import choose_kernels
 from nanogrpo.policy.lora import Lora
-from nanogrpo.policy.minibatches import MicroBatch, Minibatch, WholeSamples, split
-from nanogrpo.policy.model import Policy, build_policy
-from nanogrpo.policy.optimizer import build_optimizer, learning_rate
+from nanogrpo.policy.pretrained import weight_files
 from nanogrpo.policy.weights import load_shards
-from nanogrpo.pretrained import weight_files
 from nanogrpo.sample import Batch
 
 
@@ -209,3 +207,34 @@ def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ra
         return policy
 
     return Trainer(config, plan, load(frozen=False), load(frozen=True) if config.kl_coef and not lora else None)
+
+
+def build_optimizer(policy: nn.Module, config: Config) -> torch.optim.AdamW:
+    trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    by_mesh = defaultdict(list)  # a fused update takes the parameters of one mesh at a time
+    for parameter in trained:
+        assert isinstance(parameter, DTensor)
+        by_mesh[parameter.device_mesh].append(parameter)
+    optimizer = torch.optim.AdamW(
+        [{"params": parameters} for parameters in by_mesh.values()],
+        lr=config.lr,
+        betas=config.adam_betas,
+        eps=config.adam_eps,
+        weight_decay=config.weight_decay,
+        fused=True,
+    )
+    for parameter in trained:  # made now, so that a checkpoint has somewhere to load to
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return optimizer
+
+
+def learning_rate(config: Config, step: int, last_step: int) -> float:
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (last_step - config.warmup_steps)
+    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * factors[config.lr_decay]

@@ -10,7 +10,7 @@ import transformers
 
 import tiny
 from launch import ROOT
-from nanogrpo.cluster.ranks import join_world
+from nanogrpo.runtime.world import join_world
 
 transformers.logging.disable_progress_bar()
 

@@ -55,7 +55,8 @@ def test_every_file_that_the_docs_name_exists():
 def test_the_edit_for_a_new_family_ends_with_a_command_that_checks_it(tmp_path):
     transformers.AutoConfig.for_model("olmo2").save_pretrained(tmp_path)
     script = f"""if True:
-        from nanogrpo import families, pretrained
+        from nanogrpo import families
+        from nanogrpo.policy import pretrained
         from nanogrpo.errors import UserError
         from nanogrpo.runtime.compare import compare
 

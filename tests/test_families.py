@@ -9,13 +9,13 @@ import transformers
 
 import tiny
 from launch import lines, run, run_many, task
-from nanogrpo import pretrained
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import attention_flops, count_parameters
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import Planner, make_plan
 from nanogrpo.planning.timing import step_time
+from nanogrpo.policy import pretrained
 
 REFUSED = {
     "gpt2": "LayerNorm|parameter transformer",

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tiny
-from nanogrpo.cluster.messages import Generate, Load, Progress, Stop, Train, Wake
 from nanogrpo.config import Config
+from nanogrpo.queues import Generate, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import Prompt, Score
 from nanogrpo.scheduler import Scheduler
 

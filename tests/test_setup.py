@@ -11,7 +11,6 @@ import transformers
 
 import tiny
 from launch import ROOT
-from nanogrpo import pretrained
 from nanogrpo.config import Config, check_for_training, parse
 from nanogrpo.errors import UserError, printable, say_error
 from nanogrpo.loss import check_loss
@@ -19,6 +18,7 @@ from nanogrpo.output.guards import Guards, warn_of_settings
 from nanogrpo.output.outdir import OutDir, default_out
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.timeline import Timeline
+from nanogrpo.policy import pretrained
 from nanogrpo.sample import Group, Prompt, Score
 
 

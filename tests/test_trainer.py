@@ -12,12 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import compare
 import tiny
 from nanogrpo import loss
-from nanogrpo.cluster.device import StepMeter, out_of_memory
 from nanogrpo.config import Config
-from nanogrpo.policy import balance
-from nanogrpo.policy.optimizer import learning_rate
-from nanogrpo.policy.packing import pack, packed_length
+from nanogrpo.packing import balance, pack, packed_length
 from nanogrpo.runtime import model_files
+from nanogrpo.runtime.device import StepMeter, out_of_memory
+from nanogrpo.trainer import learning_rate
 
 CPU = torch.device("cpu")
 
@@ -184,7 +183,7 @@ def test_balance_places_every_sample_once_within_capacity():
         lengths = random.lognormal(3, 1.2, (random.integers(1, 12), 9)).astype(int) + 1
         samples = sum(tiny.make_batch([(2 * prompt, rest) for prompt, *rest in lengths]).groups, [])
         capacity, cp, replicas = (int(random.integers(*limits)) for limits in ((20, 600), (1, 4), (1, 6)))
-        rounds, repeats = balance.micro_batches(samples, capacity, cp, replicas, 1e-3)
+        rounds, repeats = balance(samples, capacity, cp, replicas, 1e-3)
         rows = [row for side_by_side in rounds for row in side_by_side]
         assert all(len(side_by_side) == replicas for side_by_side in rounds)
         assert sorted(index for row in rows for index in row) == list(range(len(samples)))
@@ -198,7 +197,7 @@ def test_balance_places_every_sample_once_within_capacity():
 def test_balance_counts_attention_and_leaves_short_prompts_unshared():
     lengths = np.random.default_rng(0).lognormal(8, 0.8, 1024).astype(int).clip(101, 16384)
     samples = sum(tiny.make_batch([(101, group - 100) for group in lengths.reshape(-1, 16)]).groups, [])
-    rounds, repeats = balance.micro_batches(samples, 16384, 1, 6, 1 / 12288)
+    rounds, repeats = balance(samples, 16384, 1, 6, 1 / 12288)
     costs = np.array([[(lengths[row] * (1 + lengths[row] / 12288)).sum() for row in rows] for rows in rounds])
     assert not repeats.any()
     assert costs.max(1).sum() / costs.mean(1).sum() < 1.03

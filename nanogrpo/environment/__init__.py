@@ -1,1 +1,1 @@
-"""Prompts and rewards: reading data sets, chat templates, and the processes that score responses."""
+"""Users' code: rewards and tools, and the workers that run them."""

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nanogrpo.environment.cells import question_of, unpacked
-from nanogrpo.environment.chat import opened_thinking
+from nanogrpo.data.cells import question_of, unpacked
+from nanogrpo.data.chat import opened_thinking
+from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain
-from nanogrpo.environment.readers import fold
 from nanogrpo.environment.reward_specs import OURS, TRL, VERL, Reward
 from nanogrpo.rewards import BUILT_IN, CORRECTNESS
 from nanogrpo.sample import Prompt, Score, TokenIds, Transcript

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.readers import fold
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, math_reward
 

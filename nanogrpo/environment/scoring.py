@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
 
-from nanogrpo.environment.folders import listing
-from nanogrpo.environment.readers import fold
+from nanogrpo.data.folders import listing
+from nanogrpo.data.readers import fold
 from nanogrpo.environment.reward_calls import Attempt, Part, TrainerState, add_up, correctness_of, timed_out
 from nanogrpo.environment.reward_specs import OURS
 from nanogrpo.environment.worker import LINK_ERRORS, Loaded, Request, Signature, Worker
@@ -24,7 +24,7 @@ from nanogrpo.sample import Prompt, Score, TokenIds, Transcript
 
 if TYPE_CHECKING:
     from nanogrpo.config import Config
-    from nanogrpo.environment.stream import Data
+    from nanogrpo.data.stream import Data
 
 LOOK_FOR_WORK_SECONDS = 0.01  # while a worker's calls are all waiting for something
 LONGEST_SECONDS = 1e9  # that a socket's time-out can be

@@ -31,15 +31,14 @@ from typing import Any, NamedTuple, get_type_hints
 import numpy as np
 
 from nanogrpo.config import Config
-from nanogrpo.environment.cells import question_of
-from nanogrpo.environment.chat import decode, end_of_turn, opened_thinking
+from nanogrpo.data.cells import question_of
+from nanogrpo.data.chat import decode, end_of_turn, opened_thinking, text_of
+from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.readers import fold
-from nanogrpo.environment.stops import text_of
 from nanogrpo.environment.worker import START_SECONDS, at_parents_death, kill_group, outlive_stop_signals
 from nanogrpo.errors import STOP_SIGNALS, UserError
+from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Prompt, Sample, ToolCall, Transcript
-from nanogrpo.terminal import say
 
 # Qwen's way to call, for a tokenizer with no `response_template`. Thinking is a field, so a call inside it is none.
 JSON_IN_TAGS = {

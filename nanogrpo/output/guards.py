@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Score
-from nanogrpo.terminal import say
 
 GAP_LIMIT_NATS = 0.5
 SKIPPED_STEPS_LIMIT = 3

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean
 
-from nanogrpo.cluster.messages import Progress
+from nanogrpo.layout import Plan
 from nanogrpo.output.timeline import Span
-from nanogrpo.planning.plan import Plan
+from nanogrpo.queues import Progress
 from nanogrpo.sample import Group, Score
 
 

@@ -7,20 +7,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from nanogrpo.cluster.messages import Progress
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
 from nanogrpo.output.commits import PendingCheckpoints
 from nanogrpo.output.guards import Guards, warn_of_settings
 from nanogrpo.output.outdir import LOGS_BEHIND, Manifest, OutDir, write_atomically
+from nanogrpo.output.terminal import Display, Status, say
 from nanogrpo.output.timeline import Span, Timeline, append_to_trace
 from nanogrpo.output.writer import Writer
 from nanogrpo.planning.advice import Advisor, with_measurements
 from nanogrpo.planning.hardware import Hardware
-from nanogrpo.planning.plan import Plan
+from nanogrpo.queues import Progress
 from nanogrpo.sample import Group
-from nanogrpo.terminal import Display, Status, say
 
 VERDICT_EVERY_STEPS = 10
 REPORT_EVERY_SECONDS = 60

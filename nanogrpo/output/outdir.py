@@ -18,11 +18,11 @@ from typing import Any
 
 from nanogrpo.config import Config, Learning, Sampling, Task, Tooling
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.output import history
 from nanogrpo.output.identity import difference
-from nanogrpo.planning.plan import Plan
-from nanogrpo.pretrained import COMMITS
-from nanogrpo.terminal import say
+from nanogrpo.output.terminal import say
+from nanogrpo.policy.pretrained import COMMITS
 
 FORMAT_VERSION = 1
 LORA_FORMAT_VERSION = 2  # such a checkpoint lacks the base, so a release that knows no LoRA must refuse it

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from nanogrpo.layout import Plan
 from nanogrpo.output.timeline import Span, rank_name
-from nanogrpo.planning.plan import Plan
 
 COLORS = {
     "generating": "#0072b2",

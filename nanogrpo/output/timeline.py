@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from nanogrpo.planning.plan import Plan
+from nanogrpo.layout import Plan
 
 # What lost time is called in the verdict, and what tends to help. A run asks planning/advice.py instead.
 ADVICE = {

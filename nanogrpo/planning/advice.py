@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config, as_flag, check, check_for_training
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.planning.hardware import Hardware
-from nanogrpo.planning.plan import Plan
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import flat_share, step_time
 

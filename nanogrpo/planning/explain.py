@@ -6,13 +6,14 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config, as_flag
 from nanogrpo.families import Shape, count_parameters
+from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
 from nanogrpo.planning.advice import Advisor
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total
-from nanogrpo.planning.plan import KV_FILL, Plan
 from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner
 from nanogrpo.planning.timing import expected_flat, expected_tokens, step_time
+from nanogrpo.scheduler import KV_FILL
 
 
 def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> str:

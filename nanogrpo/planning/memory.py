@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.families import Shape
+from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS, PREFILL_TOKENS, SYNC_BUCKET_BYTES, Plan
 from nanogrpo.planning.hardware import GIB, Hardware
-from nanogrpo.planning.plan import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS, PREFILL_TOKENS, SYNC_BUCKET_BYTES, Plan
 
 Parts = dict[str, float]
 ITEM_BYTES = {"bfloat16": 2, "float32": 4}

@@ -11,11 +11,12 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config, as_flag
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
 from nanogrpo.planning.hardware import GIB, GPUS, NODE, Hardware, named_hardware
 from nanogrpo.planning.memory import HEADROOM_SHARE, ITEM_BYTES, Memory, Parts, total
-from nanogrpo.planning.plan import KV_FILL, Plan
 from nanogrpo.planning.timing import step_time
+from nanogrpo.scheduler import KV_FILL
 
 KV_BLOCK_TOKENS = 128
 NOTICEABLE_GAIN = 1.02  # the time model cannot tell closer plans apart

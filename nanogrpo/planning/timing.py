@@ -15,9 +15,10 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.families import Shape, backward_flops, count_parameters, forward_flops
+from nanogrpo.layout import Plan, drafts_at
 from nanogrpo.planning.hardware import Hardware, named_hardware
 from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes, kv_bytes_of
-from nanogrpo.planning.plan import KV_FILL, Plan, drafts_at
+from nanogrpo.scheduler import KV_FILL
 
 # Assumptions.
 TRAIN_MFU = 0.45  # with FSDP's traffic for all but experts

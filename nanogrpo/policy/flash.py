@@ -165,3 +165,31 @@ class PlainAttention(FlashAttentionCpu):
 
     def _per_head(self, kv: Tensor, q: Tensor) -> Tensor:
         return kv.float().repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
+
+
+ALL = slice(None)
+Selection = Tensor | slice  # ALL, or the indices of some tokens, each at most once
+
+
+def take(tensor: Tensor, rows: Selection) -> Tensor:
+    return tensor.index_select(0, rows) if isinstance(rows, Tensor) else tensor
+
+
+class Merge(Protocol):
+    """Both methods work in place, and round once."""
+
+    def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
+        """out is [tokens, heads, dim] and lse [heads, tokens]. The parts are the same for `rows` alone."""
+
+    def gradients(self, total: Tensor, part: Tensor, rows: Selection) -> None:
+        """total[rows] += part"""
+
+
+class PlainMerge:
+    def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
+        share = torch.sigmoid(part_lse - lse[:, rows]).t()[..., None]  # of the softmax's mass so far
+        out[rows] = torch.lerp(out[rows].float(), part.float(), share).to(out.dtype)
+        lse[:, rows] = torch.logaddexp(lse[:, rows], part_lse)
+
+    def gradients(self, total: Tensor, part: Tensor, rows: Selection) -> None:
+        total[rows] += part

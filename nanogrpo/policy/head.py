@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nanogrpo.planning.plan import HEAD_CHUNK_TOKENS
+from nanogrpo.layout import HEAD_CHUNK_TOKENS
 
 COLUMN_MULTIPLE = 128  # keeps the rows of a chunk aligned for the matrix products
 

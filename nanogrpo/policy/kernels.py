@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from nanogrpo.policy import flash
+from nanogrpo.policy.flash import Merge, PlainMerge, Selection
 from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
-from nanogrpo.policy.merge import Merge, PlainMerge, Rows
 from nanogrpo.policy.trial import Results, Trial
 
 
@@ -107,7 +107,7 @@ def liger_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: flo
 
 
 def plain_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Rows up to ends[0] times weights[0], those from there up to ends[1] times weights[1], and so on."""
+    """Selection up to ends[0] times weights[0], those from there up to ends[1] times weights[1], and so on."""
     return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.tensor_split(ends[:-1].tolist()), weights)])
 
 
@@ -116,12 +116,12 @@ def torch_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 class TritonMerge:
-    def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Rows) -> None:
+    def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
         from nanogrpo.policy.triton_kernels import merge_outputs
 
         merge_outputs(out, lse, part, part_lse, rows)
 
-    def gradients(self, total: Tensor, part: Tensor, rows: Rows) -> None:
+    def gradients(self, total: Tensor, part: Tensor, rows: Selection) -> None:
         from nanogrpo.policy.triton_kernels import add_rows
 
         add_rows(total, part, rows)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
-from nanogrpo.policy.attention import Ring
+from nanogrpo.attention import Ring
 from nanogrpo.policy.kernels import Kernels, plain_rms_norm, plain_swiglu
 from nanogrpo.policy.recompute import Kept
 

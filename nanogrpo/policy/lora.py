@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from nanogrpo.config import Config
-
-Weights = Iterable[tuple[str, Tensor]]
+from nanogrpo.families import Weights
 
 
 @dataclass

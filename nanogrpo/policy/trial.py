@@ -13,8 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from nanogrpo.families import windows_of
-from nanogrpo.policy.flash import Block, BlockKernel, Spans
-from nanogrpo.policy.merge import ALL, Merge
+from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Spans
 
 Results = Iterator[Tensor]
 Kernel = Callable[..., Any]

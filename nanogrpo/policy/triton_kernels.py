@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanogrpo.planning.plan import FUSED_HEAD_CHUNK_TOKENS
+from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS
+from nanogrpo.policy.flash import Selection
 from nanogrpo.policy.head import Upstream
-from nanogrpo.policy.merge import Rows
 
 # Inside a kernel both are tl.tensor. The compiler would take `int` or `float` as a request for a type of its own.
 Pointer: TypeAlias = tl.tensor
@@ -92,7 +92,7 @@ def _softmax_backward(
     tl.store(grad + places, (from_logprob + from_entropy) * scale, mask=inside)
 
 
-def merge_outputs(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Rows) -> None:
+def merge_outputs(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
     """merge.PlainMerge.outputs, with a program for each query."""
     assert out.is_contiguous() and lse.is_contiguous()
     queries, heads, dim = part.shape
@@ -144,7 +144,7 @@ def _merge(
     tl.store(lse + heads * tokens + token, merged, mask=heads < HEADS)
 
 
-def add_rows(total: Tensor, part: Tensor, rows: Rows) -> None:
+def add_rows(total: Tensor, part: Tensor, rows: Selection) -> None:
     """merge.PlainMerge.gradients, with a program for each row."""
     assert total.is_contiguous()
     width = part.numel() // len(part)

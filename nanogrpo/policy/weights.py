@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from nanogrpo.policy.lora import is_adapter
-from nanogrpo.pretrained import HEAD, StoredWeights
+from nanogrpo.policy.pretrained import HEAD, StoredWeights
 
 
 def as_stored(name: str, tensor: Tensor, first_expert: int = 0) -> Iterator[tuple[str, Tensor]]:

@@ -11,10 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from nanogrpo.cluster.messages import Saved
-from nanogrpo.cluster.queues import Link
 from nanogrpo.output.outdir import Manifest, checkpoint_folder, checksum, damaged, flush, read_manifest
-from nanogrpo.pretrained import copy_small_files
+from nanogrpo.policy.pretrained import copy_small_files
+from nanogrpo.queues import Link, Saved
 from nanogrpo.trainer import Trainer
 
 FILE_BYTES = 2**30  # of a rank's share; the writer holds a file in memory

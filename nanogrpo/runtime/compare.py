@@ -14,14 +14,14 @@ import tyro
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from nanogrpo.cluster.ranks import build_ranks, join_world
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
 from nanogrpo.families import quirks_of
-from nanogrpo.planning.plan import Plan
-from nanogrpo.policy.minibatches import WholeSamples
+from nanogrpo.layout import Plan, build_ranks
+from nanogrpo.packing import WholeSamples
+from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.policy.weights import whole
-from nanogrpo.pretrained import read_architecture
+from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.trainer import build_trainer
 

@@ -8,13 +8,22 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from nanogrpo import pretrained
-from nanogrpo.cluster.messages import (
+from nanogrpo.config import Config
+from nanogrpo.data.chat import end_of_turn
+from nanogrpo.errors import STOP_SIGNALS, UserError
+from nanogrpo.layout import Plan
+from nanogrpo.output.monitor import Monitor, SamplingMonitor
+from nanogrpo.output.outdir import START_OVER
+from nanogrpo.output.terminal import say
+from nanogrpo.planning.hardware import Hardware
+from nanogrpo.policy import pretrained
+from nanogrpo.queues import (
     Abandoned,
     Exit,
     Learning,
     Note,
     Phase,
+    Post,
     Progress,
     Saved,
     Signalled,
@@ -22,25 +31,11 @@ from nanogrpo.cluster.messages import (
     Train,
     Trained,
 )
-from nanogrpo.cluster.queues import Post
-from nanogrpo.cluster.remote import hold_back
-from nanogrpo.cluster.supervisor import Supervisor
-from nanogrpo.config import Config
-from nanogrpo.environment.chat import end_of_turn
-from nanogrpo.environment.reward_calls import TrainerState
-from nanogrpo.environment.scoring import RewardPool
-from nanogrpo.environment.stops import text_of
-from nanogrpo.environment.stream import Data
-from nanogrpo.environment.tools import Returned, Tools
-from nanogrpo.errors import STOP_SIGNALS, UserError
-from nanogrpo.output.monitor import Monitor, SamplingMonitor
-from nanogrpo.output.outdir import START_OVER
-from nanogrpo.planning.hardware import Hardware
-from nanogrpo.planning.plan import Plan
-from nanogrpo.runtime.startup import Run, Startup, start_rewards
+from nanogrpo.runtime.remote import hold_back
+from nanogrpo.runtime.startup import Run, Startup
+from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Group, Sample, Score
 from nanogrpo.scheduler import Scheduler
-from nanogrpo.terminal import say
 
 
 def main(config: Config, plan: Plan, architecture: Any, hardware: Hardware, host: str | None, pipe: Connection) -> None:
@@ -74,27 +69,18 @@ class Coordinator:
         self.config = config
         self.supervisor = supervisor
         self.tokenizer = pretrained.load_tokenizer(config)
-        self.pool: RewardPool | None = None
-        self.tools: Tools | None = None
         self.eos_ids = pretrained.eos_ids(config.model, self.tokenizer)
         if config.chat_template or config.tools:
             self.eos_ids = sorted({*self.eos_ids, end_of_turn(self.tokenizer)} - {None})
-        self.epoch_size = 1
         self.status = 0
 
     def post(self, key: int, event: Any) -> None:
         """From any thread of this process."""
         self.supervisor.post.inbox.put((key, time.time(), event))
 
-    def load_data(self, config: Config) -> Data:
-        data, self.pool = start_rewards(config, self.tokenizer, self.post)
-        return data
-
     def adopt(self, run: Run) -> None:
         self.scheduler = run.scheduler
-        self.pool = run.pool
-        self.tools = run.tools
-        self.epoch_size = run.epoch_size
+        self.environment = run.environment
 
     def start_ranks(self, run: Run) -> None:
         self.supervisor.send_all(Start(str(run.out.path), run.out.step, self.eos_ids))
@@ -111,10 +97,8 @@ class Coordinator:
                 self.watch()
             self.close()
         finally:
-            if self.pool:
-                self.pool.close()
-            if self.tools:
-                self.tools.close()
+            if self.environment:
+                self.environment.close()
         return self.status
 
     def handle(self, key: int, at: float, event: Any) -> None:
@@ -124,11 +108,11 @@ class Coordinator:
                 self.scheduler.progress(key, event)
                 self.monitor.status.tokens += event.tokens
                 for sample in finished:
-                    if self.tools and self.tools.take_turn(sample, self.scheduler.unscored[sample.id], self.eos_ids):
+                    if self.environment.take_turn(sample, self.scheduler.unscored[sample.id]):
                         self.scheduler.pause(sample.id, key)
                     else:
                         self.score(sample)
-            case Returned() if self.tools and (longer := self.tools.returned(key, event)):
+            case Sample() as longer:
                 self.scheduler.resume(longer)
                 if not longer.tokens_left:
                     self.score(longer)
@@ -145,33 +129,15 @@ class Coordinator:
 
     def score(self, sample: Sample) -> None:
         """Its Score comes back as an event."""
-        assert self.pool
-        group = self.scheduler.unscored[sample.id]
-        tokens = sample.response_tokens
-        group.responses[sample.id] = text_of(self.tokenizer, tokens, sample.finished, self.eos_ids, self.config.stop)
-        state = TrainerState(
-            global_step=self.scheduler.version,
-            max_steps=self.scheduler.expected_last_step,
-            epoch=self.scheduler.cursor / self.epoch_size,
-            num_train_epochs=self.config.epochs or 0,
-        )
-        self.pool.submit(
-            key=sample.id,
-            prompt=group.prompt,
-            response=group.responses[sample.id],
-            response_tokens=tokens[sample.loss_mask],
-            finished=sample.finished,
-            limit=sample.decoding.max_new_tokens,
-            group=list(group.samples),
-            trainer_state=state,
-            transcript=group.transcripts.get(sample.id),
-        )
+        scheduler = self.scheduler
+        group = scheduler.unscored[sample.id]
+        self.environment.score(sample, group, scheduler.version, scheduler.expected_last_step, scheduler.cursor)
 
     def take_score(self, id: int, score: Score) -> None:
         group = self.scheduler.unscored[id]
         drawn = len(group.samples)
         is_complete = self.scheduler.scored(id, score)
-        if len(group.samples) > drawn and self.pool and self.pool.takes_groups(group.prompt.source):
+        if len(group.samples) > drawn and self.environment.compares_samples(group.prompt.source):
             for sample in self.scheduler.unscore(group):  # it was a pilot
                 self.score(sample)
         try:
@@ -206,7 +172,7 @@ class TrainingCoordinator(Coordinator):
         self, config: Config, plan: Plan, architecture: Any, hardware: Hardware, supervisor: Supervisor
     ) -> None:
         super().__init__(config, supervisor)
-        run = Startup(config, plan, architecture, self.tokenizer, self.post).training()
+        run = Startup(config, plan, architecture, self.tokenizer, self.eos_ids, self.post).training()
         self.adopt(run)
         out = run.out
         is_finished = out.is_finished(self.scheduler.last_step)
@@ -274,7 +240,7 @@ class SamplingCoordinator(Coordinator):
         self, config: Config, plan: Plan, architecture: Any, hardware: Hardware, supervisor: Supervisor
     ) -> None:
         super().__init__(config, supervisor)
-        run = Startup(config, plan, architecture, self.tokenizer, self.post).sampling()
+        run = Startup(config, plan, architecture, self.tokenizer, self.eos_ids, self.post).sampling()
         self.adopt(run)
         run.out.record_start(run.reward_files, trains=True)
         run.out.begin(plan, pretrained.COMMITS.get(config.model))

@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from nanogrpo.cluster.messages import Failed
 from nanogrpo.config import Config
 from nanogrpo.errors import STOP_SIGNALS, UserError
+from nanogrpo.queues import Failed
 from nanogrpo.runtime.job import COORDINATOR, Job, connect, finish, start
 
 

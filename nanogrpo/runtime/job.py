@@ -18,24 +18,23 @@ import torch.multiprocessing
 from torch.distributed.checkpoint import CheckpointException
 from transformers import PreTrainedConfig
 
-from nanogrpo.cluster.device import out_of_memory
-from nanogrpo.cluster.messages import Done, Exit, Signalled
-from nanogrpo.cluster.queues import Address, Link
-from nanogrpo.cluster.ranks import Ranks, build_ranks, decline_to_join, join_world, share
-from nanogrpo.cluster.remote import RemoteSample
 from nanogrpo.config import Config
-from nanogrpo.engines.engine import Engine
-from nanogrpo.engines.engine_transformers import TransformersEngine
-from nanogrpo.engines.engine_vllm import VllmEngine
+from nanogrpo.engine import VllmEngine
 from nanogrpo.errors import STOP_SIGNALS, UserError, exit_with_parent, fail, leave
+from nanogrpo.layout import Plan, Ranks, build_ranks, share
 from nanogrpo.output.outdir import stored_metrics, stored_record
+from nanogrpo.output.terminal import say
 from nanogrpo.planning.advice import with_measurements
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.hardware import Hardware, find_hardware
-from nanogrpo.planning.plan import Plan
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.pretrained import COMMITS, read_architecture, weight_files
-from nanogrpo.terminal import say
+from nanogrpo.policy.pretrained import COMMITS, read_architecture, weight_files
+from nanogrpo.queues import Address, Done, Exit, Link, Signalled
+from nanogrpo.runtime.device import out_of_memory
+from nanogrpo.runtime.engine_transformers import TransformersEngine
+from nanogrpo.runtime.remote import RemoteSample
+from nanogrpo.runtime.world import decline_to_join, join_world
+from nanogrpo.sampler import Engine
 
 COORDINATOR = "nanogrpo coordinator"  # its process's name
 ENGINES: dict[str, Callable[..., Engine]] = {"vllm": VllmEngine, "transformers": TransformersEngine}

@@ -16,8 +16,8 @@ from torch import Tensor
 from nanogrpo.errors import UserError
 from nanogrpo.output.outdir import describe_lora, ending, flush
 from nanogrpo.policy.lora import Lora, is_adapter
+from nanogrpo.policy.pretrained import copy_small_files
 from nanogrpo.policy.weights import as_stored, gather, whole
-from nanogrpo.pretrained import copy_small_files
 from nanogrpo.trainer import Trainer
 
 FILE_BYTES = 2**31  # all that the host holds at a time

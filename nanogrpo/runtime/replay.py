@@ -1,8 +1,8 @@
 """--replay: the scheduler, with its batches read from a file."""
 
 from nanogrpo.config import Config
+from nanogrpo.layout import Plan
 from nanogrpo.output.rollouts import RolloutFile
-from nanogrpo.planning.plan import Plan
 from nanogrpo.sample import Prompt
 from nanogrpo.scheduler import Scheduler
 

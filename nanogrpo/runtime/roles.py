@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nanogrpo.cluster.device import StepMeter, host_threads, profiled, tune_allocator
-from nanogrpo.cluster.messages import Abandoned, Learning, Note, Trained
 from nanogrpo.config import Config
-from nanogrpo.environment.stops import StopStrings
-from nanogrpo.pretrained import changed_files, load_tokenizer
+from nanogrpo.policy.pretrained import changed_files, load_tokenizer
+from nanogrpo.queues import Abandoned, Learning, Note, Trained
 from nanogrpo.runtime.checkpoint import Saver, restore
+from nanogrpo.runtime.device import StepMeter, host_threads, profiled, tune_allocator
 from nanogrpo.runtime.job import Job
 from nanogrpo.runtime.model_files import export_policy
 from nanogrpo.sample import Batch
-from nanogrpo.sampler import Sampler
+from nanogrpo.sampler import Sampler, StopStrings
 from nanogrpo.sync import WeightSync
 from nanogrpo.trainer import build_trainer
 

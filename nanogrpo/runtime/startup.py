@@ -10,22 +10,21 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from nanogrpo import pretrained
 from nanogrpo.config import MOST_SAMPLES, Config
-from nanogrpo.environment.data import load_data
-from nanogrpo.environment.scoring import RewardPool
-from nanogrpo.environment.stream import Data
-from nanogrpo.environment.tools import Tools
+from nanogrpo.data.sources import load_data
+from nanogrpo.data.stream import Data
+from nanogrpo.environment.environment import Environment
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.output.identity import LORA
 from nanogrpo.output.outdir import OutDir, default_out
 from nanogrpo.output.rollouts import RolloutFile
-from nanogrpo.planning.plan import Plan
+from nanogrpo.output.terminal import say
+from nanogrpo.policy import pretrained
 from nanogrpo.recipes import RECIPES
 from nanogrpo.runtime.replay import ReplayScheduler
-from nanogrpo.sample import Prompt, Score
+from nanogrpo.sample import Prompt
 from nanogrpo.scheduler import Scheduler
-from nanogrpo.terminal import say
 
 
 @dataclass
@@ -33,16 +32,13 @@ class Run:
     config: Config
     out: OutDir
     scheduler: Scheduler
-    pool: RewardPool | None = None  # None in a replay
-    epoch_size: int = 1
-    tools: Tools | None = None
+    environment: Any = None  # None in a replay
 
     @property
     def reward_files(self) -> list[Path]:
         """And the other files of the user's that shape what is learned."""
         template = [Path(self.config.chat_template).expanduser().resolve()] if self.config.chat_template else []
-        rewards = self.pool.loaded.users_files if self.pool else []
-        return [*rewards, *(self.tools.files if self.tools else []), *template]
+        return [*(self.environment.files if self.environment else []), *template]
 
 
 @dataclass
@@ -51,8 +47,8 @@ class Startup:
     plan: Plan
     architecture: PreTrainedConfig
     tokenizer: Any
-    on_score: Callable[[int, Any], None]  # it takes the tools' events too
-    tools: Tools | None = None
+    eos_ids: list[int]
+    post: Callable[[int, Any], None]
 
     def training(self) -> Run:
         config = self.config
@@ -61,7 +57,7 @@ class Startup:
             file = RolloutFile(config.replay, self.architecture.vocab_size, longest)
             out = self.open_folder({"data set": file.fingerprint})
             return Run(config, out, ReplayScheduler(config, self.plan, file, out.step))
-        data, pool = self.load_data(config)
+        data, environment = self.load_data(config)
         evaluation = _within_limit(list(data.evaluations.values()), config.eval_samples, most=None)
         out = self.open_folder(data.identity)
         cursor = out.resumed.cursor if out.resumed else 0
@@ -81,16 +77,16 @@ class Startup:
             step=out.step,
             cursor=cursor,
         )
-        return Run(config, out, scheduler, pool, data.epoch_size, self.tools)
+        return Run(config, out, scheduler, environment)
 
     def sampling(self) -> Run:
         """rollout.py's run is one evaluation, under the training settings."""
         config = self.config
         data_is_given = config.data != RECIPES.get(config.recipe or "", {}).get("data", Config.data)
         if config.eval_data and not data_is_given:
-            data, pool = self.load_data(replace(config, data=(), eval_every=1))
+            data, environment = self.load_data(replace(config, data=(), eval_every=1))
         else:
-            data, pool = self.load_data(replace(config, eval_every=0))
+            data, environment = self.load_data(replace(config, eval_every=0))
             if config.eval_data:
                 say("warning: with --data given, --eval-data is not sampled. Give one of the two.")
         sets = list((data.train or data.evaluations).values())
@@ -106,15 +102,19 @@ class Startup:
         )
         pretrained.check_weights(config.model, self.architecture)
         scheduler = Scheduler(config, self.plan, data.prompt_at, last_step=0, evaluation=prompts)
-        return Run(config, OutDir(config, None), scheduler, pool, tools=self.tools)
+        return Run(config, OutDir(config, None), scheduler, environment)
 
-    def load_data(self, config: Config) -> tuple[Data, RewardPool]:
-        self.tools = Tools(config, self.tokenizer, self.on_score) if config.tools else None
-        data, pool = start_rewards(config, self.tokenizer, self.on_score, self.tools)
+    def load_data(self, config: Config) -> tuple[Data, Environment]:
+        environment = Environment(config, self.tokenizer, self.eos_ids, self.post)
+        if getattr(self.tokenizer, "was_mislabelled", False):
+            say("tokenizer: the class that its config names would garble text, so tokenizer.json is used as it is")
+        data = load_data(config, self.tokenizer, environment.schemas)
+        environment.start(data)
+        say(data.describe())
         for source in data.evaluations or ([] if self.plan.trainers else data.train):
-            if config.given_pass_reward is None and (function := pool.correctness(source)):
+            if config.given_pass_reward is None and (function := environment.correctness(source)):
                 say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
-        return data, pool
+        return data, environment
 
     def open_folder(self, data: dict[str, Any]) -> OutDir:
         # The seed orders the data, so under another one the cursor would skip some prompts and repeat others.
@@ -125,21 +125,6 @@ class Startup:
         if not out.resumed:
             pretrained.check_weights(self.config.model, self.architecture)
         return out
-
-
-def start_rewards(
-    config: Config, tokenizer: Any, on_score: Callable[[int, Score], None], tools: Tools | None = None
-) -> tuple[Data, RewardPool]:
-    if getattr(tokenizer, "was_mislabelled", False):
-        say("tokenizer: the class that its config names would garble text, so tokenizer.json is used as it is")
-    data = load_data(config, tokenizer, tools.schemas if tools else None)
-    if tools:
-        tools.check(data.columns)
-        say(tools.describe())
-    pool = RewardPool(config, data.rewards, on_score)
-    pool.check(data)
-    say(data.describe())
-    return data, pool
 
 
 def _within_limit(sets: list[Any], samples: int, most: int | None) -> list[Prompt]:

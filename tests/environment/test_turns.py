@@ -18,14 +18,14 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 import tools_for_tests
 from launch import ROOT
 from nanogrpo.config import Config
-from nanogrpo.environment.chat import decode
-from nanogrpo.environment.data import load_data
+from nanogrpo.data.chat import decode, without_overhang
+from nanogrpo.data.sources import load_data
 from nanogrpo.environment.reward_calls import Attempt, score
 from nanogrpo.environment.reward_specs import load_rewards
-from nanogrpo.environment.stops import StopStrings, without_overhang
 from nanogrpo.environment.tools import JSON_IN_TAGS, Dialect, Tools
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Decoding, Group, Prompt, Sample
+from nanogrpo.sampler import StopStrings
 
 NAMES = "add", "echo", "count", "fail"
 CONFIG = Config(tools=tuple(f"{tools_for_tests.__file__}:{name}" for name in NAMES), tool_timeout=5, max_turns=3)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tiny
-from nanogrpo import terminal
-from nanogrpo.cluster.messages import Generate, Progress
 from nanogrpo.config import Config
+from nanogrpo.output import terminal
+from nanogrpo.queues import Generate, Progress
 from nanogrpo.runtime.coordinator import TrainingCoordinator
 from nanogrpo.sample import Prompt, Score
 from nanogrpo.scheduler import Scheduler

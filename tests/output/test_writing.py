@@ -8,12 +8,12 @@ import time
 import numpy as np
 
 import tiny
-from nanogrpo.cluster.remote import RemoteSample, hold_back
 from nanogrpo.config import Config
 from nanogrpo.output import rollouts
 from nanogrpo.output.monitor import Monitor
 from nanogrpo.output.outdir import OutDir, checkpoint_folder
 from nanogrpo.planning.hardware import named_hardware
+from nanogrpo.runtime.remote import RemoteSample, hold_back
 from nanogrpo.sample import Group, Prompt, Score
 
 STATS = dict(flops=1.0, logprob_gap=0.0, skipped_updates=0)

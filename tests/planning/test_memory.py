@@ -60,7 +60,7 @@ def test_the_counter_sees_tensors_come_and_go_and_not_their_views():
 def test_on_a_cpu_a_large_vocabularys_logits_go_back_to_the_system():
     script = """if True:
         import psutil, torch
-        from nanogrpo.cluster.device import tune_allocator
+        from nanogrpo.runtime.device import tune_allocator
         tune_allocator(torch.device("cpu"), 151936)
         before = psutil.Process().memory_info().rss
         for rows in 512, 50, 49, 48:  # a row's last chunk has any size

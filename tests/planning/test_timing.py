@@ -11,7 +11,7 @@ from test_plan import MOE, cpu, job, plan_of, refusal, with_flags
 
 import tiny
 from bench.simulation import Job, Simulation
-from nanogrpo.engines.engine_vllm import _cheaper_decoding
+from nanogrpo.engine import _cheaper_decoding
 from nanogrpo.errors import UserError
 from nanogrpo.output.timeline import ADVICE, Timeline
 from nanogrpo.planning.advice import Advisor, with_measurements

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 import tiny
+from nanogrpo.attention import Ring, RingAttention
 from nanogrpo.policy import flash, head, kernels, trial
-from nanogrpo.policy.attention import Ring, RingAttention
-from nanogrpo.policy.merge import PlainMerge
+from nanogrpo.policy.flash import PlainMerge
 
 gpu = pytest.mark.gpu
 ATTENTION = [

@@ -9,7 +9,7 @@ import torch
 
 import tiny
 from launch import REWARDS, ROOT, lines, run_many, task
-from nanogrpo.cluster.remote import LONGEST_SENT_AT_ONCE
+from nanogrpo.runtime.remote import LONGEST_SENT_AT_ONCE
 
 NUMINA = ROOT.parent / "shared/data/numina/numinamath_tir_test.parquet"
 MINE = """

@@ -9,10 +9,10 @@ import torch.distributed as dist
 
 import reference
 import tiny
-from nanogrpo.cluster.ranks import build_ranks
 from nanogrpo.config import Config
+from nanogrpo.layout import build_ranks
 from nanogrpo.policy.kernels import choose_kernels
-from nanogrpo.pretrained import read_architecture
+from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.trainer import build_trainer
 
 # Adam's default epsilon would turn rounding in a tiny gradient into a whole step.

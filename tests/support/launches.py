@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_leaves
 from bench import trace
 from bench.models import architecture
 from nanogrpo.config import Config
-from nanogrpo.planning.plan import Plan
-from nanogrpo.policy.model import Policy, build_policy
-from nanogrpo.policy.packing import pack
+from nanogrpo.layout import Plan
+from nanogrpo.model import Policy, build_policy
+from nanogrpo.packing import pack
 from nanogrpo.trainer import Trainer
 
 MODEL = "Qwen/Qwen3-8B"

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 import compare
 import tiny
-from nanogrpo.cluster.ranks import join_world
 from nanogrpo.errors import quiet_libraries
 from nanogrpo.policy import flash, kernels
+from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 from on_ranks import BUCKET_BYTES, LAYOUTS
 from stand_in.interpreter import LAUNCHES

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 import tiny
-from nanogrpo.cluster.ranks import build_ranks, join_world
+from nanogrpo import engine as engine_vllm
 from nanogrpo.config import Config
-from nanogrpo.engines import engine_vllm, vllm_on_cpu
-from nanogrpo.engines.engine_transformers import TransformersEngine
-from nanogrpo.pretrained import eos_ids, load_tokenizer, read_architecture
+from nanogrpo.layout import build_ranks
+from nanogrpo.policy import vllm_workarounds
+from nanogrpo.policy.pretrained import eos_ids, load_tokenizer, read_architecture
+from nanogrpo.runtime.engine_transformers import TransformersEngine
+from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Decoding, Sample
 
 name, folder, kind = sys.argv[1:4]
@@ -145,7 +147,7 @@ found["woken"] = gap(b, draw([LONG], Decoding(8)))
 found["tensor_bytes"] = [tensor_bytes_after_a_nap() for _ in range(3)]
 
 if name == "vllm" and device.type == "cpu":
-    vllm_on_cpu.repack_weights = lambda model: None
+    vllm_workarounds.repack_weights = lambda model: None
     load(a)
     found["not_repacked"] = gap(a, draw([LONG], Decoding(8)))
 if name == "vllm":

@@ -14,12 +14,13 @@ import compare
 import edits
 import tiny
 from nanogrpo import loss
-from nanogrpo.cluster.ranks import join_world, share
 from nanogrpo.errors import fail, quiet_libraries
+from nanogrpo.layout import share
 from nanogrpo.output.outdir import Manifest, checkpoint_folder
-from nanogrpo.policy.moe import MixtureOfExperts
+from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.runtime import checkpoint
 from nanogrpo.runtime.model_files import export_policy
+from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 
 # name: (trainers, models, changes to the plan)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nanogrpo.planning.plan import Plan
+from nanogrpo.layout import Plan
 from nanogrpo.sample import Batch, Decoding, Sample
 
 EOS, OTHER_EOS, VOCAB = 256, 257, 320

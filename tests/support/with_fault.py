@@ -22,12 +22,12 @@ elif fault == "sync on host":
 
     WeightSync._allocate = lambda self, bucket: torch.empty(sum(bucket.values()), dtype=self.dtype)
 elif fault == "trainer on host":
-    from nanogrpo.policy import minibatches
+    from nanogrpo import packing
 
-    pack = minibatches.pack
-    minibatches.pack = lambda **args: replace(row := pack(**args), sampler_logprobs=row.sampler_logprobs.cpu())
+    pack = packing.pack
+    packing.pack = lambda **args: replace(row := pack(**args), sampler_logprobs=row.sampler_logprobs.cpu())
 else:
-    from nanogrpo.engines.engine_transformers import TransformersEngine
+    from nanogrpo.runtime.engine_transformers import TransformersEngine
 
     step, calls = TransformersEngine.step, []
 

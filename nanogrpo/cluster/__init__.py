@@ -1,1 +1,0 @@
-"""Processes and how they talk: process groups, queues, messages and heartbeats."""

@@ -1,0 +1,104 @@
+"""What a row's cell holds: text, a list or an object, or messages, however the file spells them."""
+
+import ast
+import json
+import re
+import warnings
+from decimal import Decimal
+from typing import Any
+
+from nanogrpo.data.readers import fold
+
+Messages = list[dict[str, Any]]
+Key = tuple[str, ...]  # a column, and the fields to follow inside it
+
+ROLES = {"human": "user", "gpt": "assistant"}
+PACKED = re.compile(r"""\s*(\[\s*[{"']|\{\s*["'])""")
+PACKED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)|\{\s*["']role)["']\s*:""")
+# NumPy prints a list with no commas, and Python would join its texts into one.
+ITEM_OF_A_LIST = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
+
+
+class Unusable(Exception):
+    """This row cannot be trained on. It is dropped, and counted under the message."""
+
+
+def get(value: Any, key: Key | None) -> Any:
+    for name in key or ():
+        value = unpacked(value)
+        if not isinstance(value, dict):
+            return None
+        value = value[name] if name in value else next((value[k] for k in value if fold(k) == fold(name)), None)
+    return value if key else None
+
+
+def unpacked(value: Any) -> Any:
+    """ROLL's files keep lists and objects as JSON text, and pandas writes them to CSV as Python prints them."""
+    if not (isinstance(value, str) and PACKED.match(value)):
+        return value
+    for parse in json.loads, _python_literal:
+        try:
+            result = parse(value)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+        if isinstance(result, list) or (isinstance(result, dict) and all(isinstance(key, str) for key in result)):
+            return result
+    return value
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(ITEM_OF_A_LIST.sub(lambda item: item[1] + ("," if item[2] else ""), text.strip()))
+
+
+def as_text(value: Any) -> str | None:
+    """Text stays as it is, so that 073 and 1/2 survive."""
+    if isinstance(value, list) and len(value) <= 1:
+        return as_text(value[0]) if value else None
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, float):  # a column with one gap or one fraction turns 18 into 18.0, and the gap into NaN
+        return None if value != value else format(Decimal(repr(value)).normalize(), "f")
+    return None if value is None else str(value).strip() or None
+
+
+def is_filled(value: Any) -> bool:
+    return value == value and value not in (None, "", [], {}, "[]", "null")
+
+
+def turns(value: Any) -> Messages | None:
+    value = unpacked(value)
+    found = [value] if isinstance(value, dict) else value
+    is_chat = isinstance(found, list) and all(isinstance(t, dict) and ("role" in t or "from" in t) for t in found)
+    return found if is_chat else None
+
+
+def message(turn: dict[str, Any]) -> dict[str, Any]:
+    role = str(turn.get("role", turn.get("from"))).strip().lower()
+    content = turn.get("content", turn.get("value"))
+    if isinstance(content, list):  # many chat templates render a list of parts as nothing
+        parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
+        if not all(isinstance(part, str) for part in parts):
+            raise Unusable("a message has a part that is not text")
+        content = "\n".join(parts)
+    more = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
+    return {**more, "role": ROLES.get(role, role), "content": "" if content is None else str(content)}
+
+
+def solution_turn(value: Any) -> str | None:
+    last = (turns(value) or [{}])[-1]
+    return message(last)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
+
+
+def question_of(prompt: str | Messages) -> str:
+    """The user's last turn."""
+    return prompt if isinstance(prompt, str) else prompt[_last_user_turn(prompt)]["content"]
+
+
+def with_question(prompt: Messages, question: str) -> Messages:
+    index = _last_user_turn(prompt)
+    return [*prompt[:index], {**prompt[index], "content": question}, *prompt[index + 1 :]]
+
+
+def _last_user_turn(prompt: Messages) -> int:
+    return max((index for index, turn in enumerate(prompt) if turn["role"] == "user"), default=len(prompt) - 1)

@@ -1,0 +1,184 @@
+"""From a row to the text that the model sees: the system turn, instructions, the chat template, and tokens."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from nanogrpo.data.cells import Messages, Unusable, question_of, with_question
+from nanogrpo.data.columns import Example
+from nanogrpo.errors import UserError
+from nanogrpo.sample import TokenIds
+
+if TYPE_CHECKING:  # reward workers import this file, and need no flags
+    from nanogrpo.config import Config
+
+ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
+ASK_FOR_LETTER = "Please reason step by step, and put the letter of the correct option within \\boxed{}."
+ASK_FOR_TAGS = "Reason between <think> and </think>, then give only your final answer between <answer> and </answer>."
+# A box with digits or LaTeX in it is a part of the problem, and no request.
+NAMES_A_FORMAT = re.compile(r"""\\boxed(?!\{[^{}]{0,40}[\d\\])|<answer>|####|["'`]A(?:nswer)?:|Answer:[ \t]*\S""")
+OPENS_SOME_TEMPLATE = re.compile(r"<[|｜][\w▁]+[|｜]>|(<s>)?\s*\[INST\]|(<bos>)?<start_of_turn>")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A row's conversation, ready for the template."""
+
+    place: str
+    messages: Messages
+    tools: list[Any] | None = None
+    rendered: str | None = None  # if the row's text has been through the template already
+
+
+class Template:
+    def __init__(self, tokenizer: Any, config: "Config", tools: list[Any] | None = None) -> None:
+        """`tools` are the schemas of --tools, which stand in for a row's own."""
+        self.tools = tools
+        self.tokenizer = tokenizer
+        self.config = config
+        self.arguments = {"add_generation_prompt": True, **json.loads(config.chat_template_kwargs), "tokenize": False}
+        self.arguments |= {"tools": tools} if tools else {}
+        self.markers = self.find_markers() if tokenizer.chat_template else ()
+
+    def find_markers(self) -> tuple[str, ...]:
+        """The special tokens with which the template marks turns."""
+        try:
+            [text] = self.apply([Chat("", [{"role": "user", "content": "?"}])])
+        except UserError:  # it may insist on a system turn
+            text = str(self.tokenizer.chat_template)
+        added = self.tokenizer.get_added_vocab()
+        return tuple(token for token in added if token in text and len(token.strip()) > 2 and "think" not in token)
+
+    def chat(self, place: str, example: Example, rewards: set[str]) -> Chat:
+        messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+        if len(messages) == 1 and self.is_rendered(messages[0]["content"]):
+            if self.config.system_prompt is not None or self.tools:
+                flag = "--tools" if self.tools else "--system-prompt"
+                raise Unusable(f"it has been through the chat template, so {flag} cannot apply")
+            return Chat(place, messages, rendered=messages[0]["content"])
+        return Chat(
+            place, conversation(example, rewards, self.config.system_prompt), None if self.tools else example.tools
+        )
+
+    def is_rendered(self, text: str) -> bool:
+        text = text.strip()
+        if not text.startswith(self.markers):
+            if self.markers and OPENS_SOME_TEMPLATE.match(text):
+                raise Unusable("it has been through another model's chat template")
+            return False
+        if self.tokenizer.eos_token and text.endswith(self.tokenizer.eos_token):
+            raise Unusable("it has been through the chat template, and ends with a closed turn")
+        return True
+
+    def render(self, chats: list[Chat]) -> list[str]:
+        return [text + self.config.prefill for text in self.apply(chats)]
+
+    def apply(self, chats: list[Chat]) -> list[str]:
+        if len(chats) > 1 and any(chat.tools or chat.rendered for chat in chats):
+            return [text for chat in chats for text in self.apply([chat])]
+        if chats[0].rendered:
+            return [chats[0].rendered]
+        if not self.tokenizer.chat_template:
+            return ["\n\n".join(turn["content"] for turn in chat.messages) for chat in chats]
+        arguments = self.arguments | ({"tools": chats[0].tools} if chats[0].tools else {})
+        try:
+            return list(self.tokenizer.apply_chat_template([chat.messages for chat in chats], **arguments))
+        except Exception as error:  # a template is a program, and may raise anything
+            if len(chats) > 1:  # find the row
+                return [text for chat in chats for text in self.apply([chat])]
+            fix = "Check the row's roles, --system-prompt and --chat-template-kwargs."
+            raise UserError(
+                f"{chats[0].place}: the model's chat template fails on this row ({error}). {fix}"
+            ) from error
+
+    def remarks(self, chat: Chat, text: str) -> list[str]:
+        """What of a row its text lacks, or holds in another sense."""
+        if chat.rendered:
+            return ["it has been through the chat template, and is used as it is"]
+        lost = (turn["role"] for turn in chat.messages if turn["content"].strip() not in text)
+        found = [f"the chat template changes or leaves out a turn of the role {role[:40]!r}" for role in set(lost)]
+        if chat.tools and [text] == self.render([Chat(chat.place, chat.messages)]):
+            found.append("the chat template leaves out its tools")
+        if any(marker in turn["content"] for turn in chat.messages for marker in self.markers):
+            found.append("its text holds a special token of the chat template, which the model sees as one")
+        return found
+
+
+def conversation(example: Example, rewards: set[str], system_prompt: str | None) -> Messages:
+    """The conversation, with the system turn and whatever instruction the built-in rewards need."""
+    messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+    system_prompt = example.system if system_prompt is None else system_prompt
+    if system_prompt is not None:
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        messages = system + [turn for turn in messages if turn["role"] != "system"]
+    said = "\n".join(turn["content"] for turn in messages)
+    if "format" in rewards and not ("<think>" in said and "<answer>" in said):
+        instruction = ASK_FOR_TAGS
+    elif rewards & {"math", "choice"} and not NAMES_A_FORMAT.search(said):
+        instruction = ASK_FOR_LETTER if example.is_choice or "choice" in rewards else ASK_FOR_BOX
+    else:
+        return messages
+    return with_question(messages, f"{question_of(messages).rstrip()}\n\n{instruction}")
+
+
+def opened_thinking(before: str) -> str:
+    """Some chat templates open the model's thinking for it. `before` is the text up to its turn."""
+    _, opened, rest = before.rpartition("<think>")
+    return "" if rest.strip() else opened + rest
+
+
+def end_of_turn(tokenizer: Any) -> int:
+    """The token with which the template closes an answer. A base model's EOS is often another."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "The answer."}]
+    try:
+        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("The answer.")[2]
+    except Exception:  # a template is a program, and may raise anything
+        ending = ""
+    special = {id for token, id in tokenizer.get_added_vocab().items() if token.strip()}
+    return next(
+        (id for id in tokenizer.encode(ending, add_special_tokens=False) if id in special), tokenizer.eos_token_id
+    )
+
+
+def within_limit(tokenizer: Any, texts: list[str], config: "Config") -> list[bool]:
+    """Which texts are within the limit. Tokenizing is most of the cost of loading, so only long ones are counted."""
+    # A token covers at least one byte. Unicode normalization may triple the bytes, and a tokenizer may add two tokens.
+    most = [2 + (len(text) if text.isascii() else 3 * len(text.encode())) for text in texts]
+    doubtful = [index for index, bound in enumerate(most) if bound > config.max_prompt_tokens]
+    long = [texts[index] for index in doubtful]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and not backend.truncation and not backend.padding:  # a third quicker, for it tracks no offsets
+        encoded = backend.encode_batch_fast(long, add_special_tokens=not tokenizer.chat_template)
+    else:
+        encoded = tokenize(tokenizer, long)
+    for index, tokens in zip(doubtful, encoded):
+        most[index] = len(tokens)
+    return [bound <= config.max_prompt_tokens for bound in most]
+
+
+def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    # A chat template writes its own BOS token.
+    options = {"add_special_tokens": not tokenizer.chat_template, "return_attention_mask": False, "verbose": False}
+    return list(tokenizer(texts, **options)["input_ids"]) if texts else []
+
+
+def decode(tokenizer: Any, tokens: Any) -> str:
+    """All that the tokens spell, special ones too."""
+    return tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def text_of(tokenizer: Any, tokens: TokenIds, finished: bool, eos_ids: list[int], strings: Sequence[str]) -> str:
+    """As rewards and tools read it: without its EOS, and no further than the stop string that ended it."""
+    if not finished:
+        return decode(tokenizer, tokens)
+    if tokens[-1] in eos_ids:
+        return decode(tokenizer, tokens[:-1])
+    return without_overhang(decode(tokenizer, tokens), strings)
+
+
+def without_overhang(text: str, strings: Sequence[str]) -> str:
+    """The token that completes a string may go on beyond it. `text` is that of a turn which a string ended."""
+    ends = [text.rindex(string) + len(string) for string in strings if string in text]
+    return text[: max(ends, default=len(text))]

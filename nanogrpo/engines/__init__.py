@@ -1,1 +1,0 @@
-"""What generates: vLLM, or transformers where there is no vLLM."""

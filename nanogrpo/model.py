@@ -1,0 +1,102 @@
+"""The policy: transformers' own decoder with faster parts in it, and a head that gives log-probs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedConfig
+
+from nanogrpo import attention
+from nanogrpo.families import REPLACED_ATTENTION, empty_model, give_memory, logit_divisor, windows_of
+from nanogrpo.layout import Plan, Ranks
+from nanogrpo.packing import PackedRow
+from nanogrpo.parallel import shard_policy, split_layers
+from nanogrpo.policy.experts import MixtureOfExperts
+from nanogrpo.policy.kernels import Kernels
+from nanogrpo.policy.layers import Attention, fast_mlp, fast_norm
+from nanogrpo.policy.lora import Lora
+from nanogrpo.policy.recompute import Kept, recomputed
+
+
+class Policy(nn.Module):
+    """Parameters have transformers' names. They are on the meta device until `materialize`."""
+
+    def __init__(self, architecture: PreTrainedConfig, kernels: Kernels, ranks: Ranks, dtype: torch.dtype) -> None:
+        super().__init__()
+        whole = empty_model(architecture, attn_implementation=attention.register(), dtype=dtype)
+        self.model: Any = whole.model
+        self.lm_head: nn.Linear = whole.lm_head
+        self.kernels = kernels
+        self.ranks = ranks
+        self.lora: Lora | None = None
+        self.expert_counts: Tensor | None = None  # [sparse layers, experts] of the last forward
+        for name, module in list(self.named_modules()):
+            if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
+                self.set_submodule(name, fast_norm(module, kernels))
+        for layer, window in zip(self.model.layers, windows_of(architecture)):
+            layer.kept = Kept()
+            if type(layer.self_attn).__name__ in REPLACED_ATTENTION:
+                layer.self_attn = Attention(layer.self_attn, kernels, layer.kept)
+            layer.self_attn.kept = layer.kept
+            layer.self_attn.window = window
+            if hasattr(layer.mlp, "experts"):
+                layer.mlp = MixtureOfExperts(layer.mlp, kernels, ranks.experts.get_group("ep"), layer.kept)
+            else:
+                layer.mlp = fast_mlp(layer.mlp, kernels)
+
+    def forward(self, row: PackedRow, temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-prob of each of the row's targets, and the entropy where it was drawn: both fp32 [R]."""
+        cp_group = self.ranks.rows.get_group("cp")
+        ring = attention.Ring(row.bundles, self.kernels.attention, cp_group, row.tokens.device, self.kernels.merge)
+        # transformers passes `ring` on to attention, and builds no mask for a kernel that it does not know.
+        output = self.model(row.tokens[None], position_ids=row.positions[None], use_cache=False, ring=ring)
+        counts = [layer.mlp.count(row.real) for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+        self.expert_counts = torch.stack(counts) if counts else None
+
+        # A rank with nothing to predict still runs the head, on one row, so that its backward meets the others'.
+        picks, targets = (x if len(x) else F.pad(x, (0, 1)) for x in (row.picks, row.targets))
+        hidden = output.last_hidden_state.squeeze(0)[picks]  # of [T / tp, hidden]
+        del output
+        temperature *= logit_divisor(self.model.config)
+        logprobs, entropy = self.kernels.head(hidden, self.lm_head.weight, targets, temperature)
+        return logprobs[: len(row.picks)].clone(), entropy[: len(row.picks)].clone()
+
+    def materialize(self, offload: bool) -> None:
+        """Give each shard memory, still unfilled."""
+        give_memory(self, parameters="cpu" if offload else self.ranks.device, buffers=self.ranks.device)
+
+    def sharded_modules(self) -> list[FSDPModule]:
+        return [module for module in self.modules() if isinstance(module, FSDPModule)]
+
+    def drop_gathered_weights(self) -> None:
+        """FSDP keeps some after a forward with no backward, and they would go stale. Its `reshard` is not recursive."""
+        for module in self.sharded_modules():
+            module.reshard()
+
+
+def build_policy(
+    architecture: PreTrainedConfig,
+    plan: Plan,
+    kernels: Kernels,
+    ranks: Ranks,
+    frozen: bool = False,
+    lora: Lora | None = None,
+) -> Policy:
+    """A sharded policy with no memory yet. Frozen weights need no fp32 masters."""
+    trains_all = not (frozen or lora)
+    policy = Policy(architecture, kernels, ranks, torch.float32 if trains_all else getattr(torch, plan.dtype))
+    policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
+    for layer in policy.model.layers[: plan.recompute_layers]:
+        layer.kept.names = ["routes", "remote routes", "dispatched weights"]  # these are a few bytes a token
+        if plan.keep_attention:
+            layer.kept.names.append("attention")
+        if plan.keep_dispatch:
+            layer.kept.names.append("dispatched tokens")
+        layer.forward = recomputed(layer.forward, layer.kept)
+    split_layers(policy, plan, ranks)
+    if lora:
+        lora.attach(policy)
+    shard_policy(policy, plan, ranks, frozen)
+    return policy

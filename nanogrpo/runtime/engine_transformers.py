@@ -1,0 +1,185 @@
+"""An engine for machines without vLLM: transformers' model, on a batch that samples join and leave at any step."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, PreTrainedConfig
+
+from nanogrpo.config import Config
+from nanogrpo.families import Weights, empty_model, give_memory, windows_of
+from nanogrpo.layout import Plan, Ranks
+from nanogrpo.policy.pretrained import StoredWeights, weight_files
+from nanogrpo.sample import Decoding, Sample
+from nanogrpo.sampler import Output
+from nanogrpo.sync import complete
+
+WINDOW_QUERIES = 1024  # at a time in a prefill, since a window is given as a matrix of queries x keys
+
+
+@dataclass
+class Request:
+    id: int
+    tokens: list[int]
+    tokens_left: int
+    decoding: Decoding
+    random: np.random.Generator
+
+
+class TransformersEngine:
+    def __init__(
+        self, config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks, eos_ids: list[int]
+    ) -> None:
+        AttentionInterface.register(
+            "nanogrpo_cached", lambda module, q, k, v, mask, *, attend, **_: (attend(module, q, k, v), None)
+        )
+        torch.backends.cuda.enable_cudnn_sdp(False)  # on an H100 it would build a plan for every new length
+        self.device = ranks.device
+        self.dtype = getattr(torch, plan.dtype)
+        self.eos_ids = set(eos_ids)
+        self.windows = windows_of(architecture)
+        self.model = empty_model(architecture, dtype=self.dtype, attn_implementation="nanogrpo_cached")
+        give_memory(self.model, parameters=self.device, buffers=self.device)
+        self.model.eval().requires_grad_(False).tie_weights()
+        self.kv_tokens = plan.lender_kv_tokens if ranks.trains else plan.rollout_kv_tokens
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # request i owns slot i of the cache
+        self.cache = self.new_cache(0, 0)
+        if not plan.trainers:  # otherwise weights come by sync alone
+            stored = StoredWeights(weight_files(config.model))
+            self.load(stored.whole(architecture, device=self.device, dtype=self.dtype))
+
+    def new_cache(self, slots: int, length: int) -> Tensor:
+        shape = self.model.config  # [layers, key or value, slots, kv heads, length, dim]
+        size = (shape.num_hidden_layers, 2, slots, shape.num_key_value_heads, length, shape.head_dim)
+        return torch.zeros(size, dtype=self.dtype, device=self.device)
+
+    def submit(self, request: int, sample: Sample, seed: int) -> None:
+        random = np.random.default_rng(seed)
+        self.waiting.append(Request(request, sample.tokens.tolist(), sample.tokens_left, sample.decoding, random))
+
+    @torch.no_grad()
+    def step(self) -> list[Output]:
+        self.start_waiting()
+        tokens, logprobs = self.draw(self.decode())
+        outputs = []
+        for slot in reversed(range(len(self.running))):
+            request = self.running[slot]
+            request.tokens.append(tokens[slot])
+            request.tokens_left -= 1
+            done = tokens[slot] in self.eos_ids or not request.tokens_left
+            outputs.append(Output(request.id, [tokens[slot]], [logprobs[slot]], done))
+            if done:
+                self.free(slot)
+        return outputs
+
+    def abort(self, request: int) -> None:
+        for slot in [slot for slot, one in enumerate(self.running) if one.id == request]:
+            self.free(slot)
+
+    def free(self, slot: int) -> None:
+        """The last request moves into the gap, so that nothing is computed for a finished one."""
+        last = self.running.pop()
+        if slot < len(self.running):
+            self.running[slot] = last
+            self.copy_slot(len(self.running), slot, len(last.tokens) - 1)
+
+    def start_waiting(self) -> None:
+        """Fill the cache for all but the last token of each request that there is room for."""
+        if not self.waiting:
+            return
+        first = len(self.running)
+        length = max(len(request.tokens) + request.tokens_left for request in [*self.running, *self.waiting])
+        while self.waiting and (not self.running or (len(self.running) + 1) * length <= self.kv_tokens):
+            self.running.append(self.waiting.popleft())
+        if len(self.running) > self.cache.shape[2] or length > self.cache.shape[4]:
+            old = self.cache[:, :, :first, :, :length]
+            self.cache = self.new_cache(len(self.running), length)
+            self.cache[:, :, :first, :, : old.shape[4]] = old
+        for slot, request in enumerate(self.running[first:], first):
+            if slot > first and request.tokens == self.running[slot - 1].tokens:  # a group's prompt is computed once
+                self.copy_slot(slot - 1, slot, len(request.tokens) - 1)
+            elif len(request.tokens) > 1:
+                self.prefill(slot, request.tokens[:-1])
+
+    def copy_slot(self, source: int, target: int, length: int) -> None:
+        self.cache[:, :, target, :, :length] = self.cache[:, :, source, :, :length]
+
+    def prefill(self, slot: int, tokens: list[int]) -> None:
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.cache[module.layer_idx, :, slot, :, : len(tokens)] = torch.cat([k, v])
+            attention = partial(F.scaled_dot_product_attention, scale=module.scaling, enable_gqa=True)
+            window = self.windows[module.layer_idx] or len(tokens)
+            if window >= len(tokens):
+                return attention(q, k, v, is_causal=True).transpose(1, 2)
+            places = torch.arange(len(tokens), device=self.device)
+            parts = []
+            for first in range(0, len(tokens), WINDOW_QUERIES):
+                queries = slice(first, first + WINDOW_QUERIES)
+                keys = slice(max(0, first - window), queries.stop)
+                visible = _visible(places[queries], places[keys], window)
+                parts.append(attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible))
+            return torch.cat(parts, dim=2).transpose(1, 2)
+
+        self.model.model(torch.tensor([tokens], device=self.device), attend=attend, use_cache=False)
+
+    def decode(self) -> Tensor:
+        """Feed each running request's last token. Returns [requests, vocabulary] logits."""
+        count = len(self.running)
+        length = max(len(request.tokens) for request in self.running)
+        last, positions = torch.tensor(
+            [[r.tokens[-1], len(r.tokens) - 1] for r in self.running], device=self.device
+        ).t()
+        slots = torch.arange(count, device=self.device)
+        places = torch.arange(length, device=self.device)
+        by_window = {size: _visible(positions, places, size or length)[:, None, None] for size in set(self.windows)}
+
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[module.layer_idx, :, :count, :, :length]
+            keys[slots, :, positions] = k[:, :, 0]
+            values[slots, :, positions] = v[:, :, 0]
+            by_kv_head = q.reshape(count, k.shape[1], -1, q.shape[-1])  # heads that share keys act as several queries
+            visible = by_window[self.windows[module.layer_idx]]
+            return F.scaled_dot_product_attention(by_kv_head, keys, values, visible, scale=module.scaling).flatten(1)
+
+        return self.model(last[:, None], position_ids=positions[:, None], attend=attend, use_cache=False).logits[:, 0]
+
+    def draw(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        logits = logits.float()
+        for row, decoding in zip(logits, (request.decoding for request in self.running)):
+            row /= decoding.temperature or 1.0
+            if decoding.top_k:
+                row.masked_fill_(row < row.topk(min(decoding.top_k, len(row))).values[-1], -torch.inf)
+            if decoding.top_p < 1:
+                shares, order = row.softmax(-1).sort(descending=True)
+                row[order[shares.cumsum(0) - shares >= decoding.top_p]] = -torch.inf
+        logprobs = logits.log_softmax(-1)
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        points = cumulative.new_tensor([[request.random.random()] for request in self.running]) * cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
+        greedy = torch.tensor([[request.decoding.temperature == 0] for request in self.running], device=self.device)
+        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), drawn)
+        return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+    def load(self, weights: Weights) -> None:
+        parameters = dict(self.model.named_parameters())
+        for name, tensor in complete(weights, parameters):
+            parameters[name].data = tensor.clone()
+
+    def sleep(self) -> None:
+        self.waiting.clear()
+        self.running.clear()
+        self.cache = self.new_cache(0, 0)
+        for parameter in self.model.parameters():
+            parameter.data = parameter.new_empty(0)
+
+
+def _visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
+    """[queries, keys], from their positions."""
+    behind = queries[:, None] - keys
+    return (behind >= 0) & (behind < window)

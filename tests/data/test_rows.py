@@ -1,0 +1,219 @@
+"""Nothing in a row or a folder vanishes unsaid, and a target is what its cell means."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from test_data import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, prompts_of, user, write
+
+from nanogrpo.data.chat import ASK_FOR_LETTER
+from nanogrpo.errors import UserError
+from nanogrpo.output.identity import difference
+
+ASSISTANT = {"role": "assistant", "content": "It is \\boxed{42}."}
+
+
+def write_csv(path, rows, encoding="utf-8"):
+    """As pandas does, with each cell as Python prints it."""
+    with path.open("w", newline="", encoding=encoding) as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize("save", [write, write_csv])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"A": "tin", "B": "neon", "C": "salt", "answer": "B"},
+        {"option_1": "tin", "option_2": "neon", "option_3": "salt", "answer": "neon"},
+        {"opa": "tin", "opb": "neon", "opc": "salt", "opd": None, "answer": 1},
+        {"choices": {"text": ["tin", "neon", "salt"], "label": ["1", "2", "3"]}, "answerKey": "2"},
+        {"options": {"a": "tin", "b": "neon", "c": "salt"}, "answer": "b"},
+        {"choices": [dict(label=a, text=b) for a, b in zip("XYZ", ["tin", "neon", "salt"])], "label": "Y"},
+        {"choices": ["tin", "neon", "salt"], "answer": 1.0},
+        {"choices": ["tin", "neon", "salt"], "answer": "1"},
+        {"choices": str(np.array(["tin", "neon", "salt"])), "answer": 1},
+    ],
+)  # fmt: skip
+def test_options_reach_the_prompt_in_any_layout(tmp_path, row, save):
+    [prompt] = prompts_of(save(tmp_path / ("a.csv" if save is write_csv else "a.jsonl"), [{"question": "Q?", **row}]))
+    assert (prompt.text, prompt.answer) == (chat([user(f"Q?\n\nA. tin\nB. neon\nC. salt\n\n{ASK_FOR_LETTER}")]), "B")
+
+
+def test_options_counted_from_1_and_columns_that_only_look_like_options(tmp_path):
+    rows = [{"messages": [user("Q?")], "choices": ["x", "y", "z"], "answer": index} for index in (1, 3, 7)]
+    data = load(write(tmp_path / "a.jsonl", rows))
+    assert [prompt.answer for prompt in data.train["a"]] == ["A", "C"] and "C. z" in data.train["a"][0].text
+    assert "counted from 1" in data.describe() and "1 dropped: the answer's number" in data.describe()
+    [prompt] = prompts_of(write(tmp_path / "a.jsonl", [{"question": "1 + 1?", "a": 1, "b": 1, "c": 0, "answer": 2}]))
+    assert (prompt.text, prompt.answer) == (chat(bare("1 + 1?")), "2")
+
+
+def test_an_index_is_read_alike_in_every_row_and_its_options_are_lettered(tmp_path):
+    rows = [("1 + 1?", "1234", 1), ("Q?\nA. foo\nB. bar\nWhich hold?", "wxyz", 3), ("Unlabelled?", "wxyz", -1)]
+    path = write_csv(tmp_path / "a.csv", [{"question": q, "choices": list(c), "answer": a} for q, c, a in rows])
+    assert [(prompt.answer, "\nD. " in prompt.text) for prompt in prompts_of(path)] == [("B", True), ("D", True)]
+    row = {"messages": [user("Is it Rome or Oslo?")], "choices": ["Rome", "Oslo"], "answer": 1}
+    [prompt] = prompts_of(write(tmp_path / "a.jsonl", [row]))
+    assert prompt.answer == "B" and "B. Oslo" in prompt.text
+
+
+@pytest.mark.parametrize("cell", [[user("It's Q?"), ASSISTANT], np.array([user("It's Q?"), ASSISTANT])])
+def test_messages_saved_by_pandas_keep_the_solution_out(tmp_path, cell):
+    data = load(write_csv(tmp_path / "a.csv", [{"messages": cell}, {"messages": str(cell)[:-9]}]))
+    assert [(prompt.text, prompt.answer) for prompt in data.train["a"]] == [(chat(bare("It's Q?")), "42")]
+    assert "1 dropped: its messages are neither" in data.describe() and "1 kept: what follows" in data.describe()
+
+
+@pytest.mark.parametrize(
+    ("cell", "target"),
+    [
+        ('["\\\\$45"]', "\\$45"),
+        ("['0.2', '20%']", '["0.2", "20%"]'),
+        (["0.2", "20%"], '["0.2", "20%"]'),
+        ("[1, 2]", "[1, 2]"),
+        (float(np.float32(0.1)), "0.1"),
+        ("0.30000000000000004", "0.3"),
+        (2**-20, "0.00000095367431640625"),
+        ("3.141592653589793", "3.141592653589793"),
+        ("The roots are $\\boxed{3}$ and $\\boxed{4}$.", "3, 4"),
+        ("Counting gives $\\boxed 6$.", "6"),
+        ("<think>So.</think>\n<answer> 7 </answer>", "7"),
+        ("Na", "Na"),
+        ("1,200", "1,200"),
+    ],
+)
+def test_targets(tmp_path, cell, target):
+    rows = [{"problem": "Q?", "solution": value} for value in (cell, "NA", "#DIV/0!")]
+    assert [prompt.answer for prompt in prompts_of(write(tmp_path / "a.jsonl", rows))] == [target]
+
+
+def test_a_comma_is_a_decimal_sign_only_when_that_is_said(tmp_path):
+    rows = [{"problem": "Q?", "answer": answer} for answer in ("0,5", "1.234,5", "7")]
+    path = write(tmp_path / "a.jsonl", rows)
+    assert [prompt.answer for prompt in prompts_of(f"{path},decimal=comma")] == ["0.5", "1234.5", "7"]
+    assert prompts_of(f"{path},decimal=point")[0].answer == "0,5"
+    with pytest.raises(UserError, match="line 1: the answer 0,5 .*decimal=comma"):
+        load(path)
+    assert "read as a list" in load(write(path, [rows[0], {"problem": "Q?", "answer": "\\pi"}])).describe()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question", "named"),
+    [
+        ("cp1252", "Janet’s café sells “16” crêpes – how many € is that?", "cp1252"),
+        ("gbk", "小明有五个苹果，吃了两个，还剩几个？", "gb18030"),
+        ("utf-8", "$\\frac{a}{b}$×{[(²)]}", None),
+    ],
+)
+def test_a_spreadsheets_encoding_is_found_and_named(tmp_path, encoding, question, named):
+    data = load(write_csv(tmp_path / "a.csv", [{"question": question, "answer": 3}], encoding))
+    assert data.train["a"][0].text == chat(bare(question))
+    assert f"is read as {named}" in data.describe() if named else "is read as" not in data.describe()
+
+
+def test_any_other_encoding_can_be_given(tmp_path):
+    path = write_csv(tmp_path / "a.csv", [{"question": "りんごはいくつ？", "answer": 3}], "cp932")
+    assert "りんご" in prompts_of(f"{path},encoding=cp932")[0].text
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load(f"{path},encoding=utf-8")
+
+
+def test_a_prompt_is_never_templated_twice(tmp_path):
+    texts = [chat([user("Q?")]), [user(chat([user("Q?")]))], "<|im_start|>user\nQ?", "What is <s>?"]
+    path = write(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in texts])
+    data = load(path)
+    assert [prompt.text for prompt in data.train["a"]] == [texts[0], texts[0], chat(bare(texts[3]))]
+    for said in "2 kept: it has been through", "1 dropped: it has been through another", "1 kept: its text holds":
+        assert said in data.describe()
+    assert "2 dropped: it has been through the chat template, so" in load(path, system_prompt="Hi").describe()
+
+
+def test_other_columns_and_turns_reach_the_prompt_or_are_named(tmp_path):
+    called = [user("Q?"), ASSISTANT, {"role": "tool", "content": "7"}]
+    rows = [
+        {"question": "Q?", "system": "Be brief.", "context": "Some facts.", "level": 1},
+        {"question": "<image>Q?", "images": ["one.png"]},
+        {"question": called, "images": []},
+    ]
+    data = load(write(tmp_path / "a.jsonl", rows), reward=OWN)
+    system = {"role": "system", "content": "Be brief."}
+    assert [prompt.text for prompt in data.train["a"]] == [chat([system, user("Q?")]), chat(called)]
+    assert "1 dropped: it has an image" in data.describe() and "a reward can: context, images, level" in data.describe()
+    data = load(tmp_path / "a.jsonl", reward=OWN, prompt_key="context+question", system_prompt="")
+    assert data.train["a"][0].text == chat([user("Some facts.\n\nQ?")]) and "can: images, level" in data.describe()
+    only_users = byte_tokenizer("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    assert (
+        "leaves out a turn of the role 'system'"
+        in load(tmp_path / "a.jsonl", reward=OWN, tokenizer=only_users).describe()
+    )
+
+
+@pytest.mark.outside_data
+def test_a_rows_tools_go_to_the_template(tmp_path):
+    qwen = byte_tokenizer((SHARED / "configs/chat_templates/qwen3.jinja").read_text())
+    tools = [{"type": "function", "function": {"name": "tide", "description": "Metres", "parameters": {}}}]
+    rows = [{"prompt": [user("Q?")], "tools": cell} for cell in (tools, None, json.dumps(tools))]
+    path = write(tmp_path / "a.jsonl", rows)
+    options = dict(tokenize=False, add_generation_prompt=True)
+    wanted = [qwen.apply_chat_template([user("Q?")], tools=given, **options) for given in (tools, None, tools)]
+    assert [prompt.text for prompt in prompts_of(path, reward=OWN, tokenizer=qwen)] == wanted
+    assert "2 kept: the chat template leaves out its tools" in load(path, reward=OWN).describe()
+
+
+def test_a_folder_neither_loses_nor_doubles_files_unsaid(tmp_path):
+    for name in "algebra.jsonl", "test_prep.jsonl", "sums_test.jsonl":
+        numbered(tmp_path / name, 2)
+    write_csv(tmp_path / "algebra.csv", [{"prompt": "algebra 0?", "answer": 0}])
+    write_csv(tmp_path / "best.csv", [{"prompt": "algebra 0?", "answer": 0}])
+    (tmp_path / "more.xlsx").write_text("")
+    with pytest.raises(UserError, match="test_prep.jsonl may mean.*split=all"):
+        load(tmp_path)
+    assert load(f"{tmp_path},split=all").epoch_size == 7
+    data = load(f"{tmp_path},split=train")
+    assert data.epoch_size == 3 and "1 kept: an earlier file" in data.describe()
+    assert "files not used: algebra.csv, more.xlsx, sums_test.jsonl, test_prep.jsonl" in data.describe()
+
+
+def test_the_model_sees_what_the_tokens_spell(tmp_path):
+    from tokenizers import normalizers
+
+    lossy = byte_tokenizer()
+    lossy.backend_tokenizer.normalizer = normalizers.Replace(" ", "")
+    assert "[user]a0?" in load(numbered(tmp_path / "a.jsonl", 1), tokenizer=lossy).describe()
+
+
+def test_a_resume_goes_by_the_rows_and_not_by_what_flags_add(tmp_path):
+    rows = [{"prompt": f"Q{'?' * 40 * n}", "answer": n, "tests": "assert f()"} for n in range(3)]
+
+    def compared(rows, **flags):
+        return difference(first, load(write(tmp_path / "a.jsonl", rows), **flags).identity)
+
+    first = load(write(tmp_path / "a.jsonl", rows)).identity
+    assert compared(rows, system_prompt="Hi") is compared(rows, reward=OWN) is None
+    assert compared([row | {"note": "new"} for row in rows]) is None
+    assert "column 'tests' has changed" in compared([*rows[:2], rows[2] | {"tests": "pass"}])
+    assert "drop other rows" in compared(rows, max_prompt_tokens=140)
+
+
+# Each with the fingerprint that version 0.1 gave a file of that one row, and whether its prompt is still the same.
+AS_IN_VERSION_0_1 = [
+    ({"problem": "Q?", "answer": "So\n#### 1,200"}, "3695c998792bf303", True),
+    ({"problem": "Q?", "answer": '["19"]'}, "aa75750ad13b33be", True),
+    ({"problem": "Q?", "answer": 0.10000000149011612}, "8cd3b46e27d94b55", True),
+    ({"problem": "Q?", "solution": "\\boxed{3} and \\boxed{4}"}, "5bc98fda2c6c11b9", True),
+    ({"problem": "Q?", "solution": "\\boxed 6"}, "6c3f4da1b75549fd", True),
+    ({"problem": "Q?", "choices": ["x", "y"], "answer": 1}, "f20e66b504e1f407", True),
+    ({"problem": "Q?", "answer": 1, "system": "Hi"}, "cf92d59f53e5b964", False),
+    ({"prompt": "<s>[user]Q? \\boxed{}", "answer": 1}, "6a8f83ae572dcf06", False),
+    ({"problem": "Q?", "A": "x", "B": "y", "answer": "B"}, "074f4981d108a97d", False),
+]
+
+
+@pytest.mark.parametrize(("row", "fingerprint", "is_same"), AS_IN_VERSION_0_1)
+def test_a_run_of_version_0_1_resumes_unless_a_correction_changes_its_prompts(tmp_path, row, fingerprint, is_same):
+    found = difference({"data set": fingerprint}, load(write(tmp_path / "a.jsonl", [row])).identity)
+    assert found is None if is_same else "version 0.1" in found

@@ -1,0 +1,136 @@
+"""Both engines against transformers' own forward, and the sampler against an engine that answers a step late."""
+
+import json
+import types
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from launch import lines, run, task
+from nanogrpo.layout import build_ranks
+from nanogrpo.queues import Generate, Stop, Train, Wake
+from nanogrpo.sample import Decoding, Sample
+from nanogrpo.sampler import Output, Sampler
+
+gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
+
+
+ENGINES = [
+    ("transformers", "cpu"),
+    pytest.param("vllm", "cpu", marks=vllm),
+    pytest.param("transformers", "cuda", marks=gpu),
+    pytest.param("vllm", "cuda", marks=[gpu, vllm]),
+]
+
+
+def findings(*command, **options):
+    output = run(*command, env={"TRITON_F32_DEFAULT": "ieee"}, **options)
+    return json.loads(output.partition("found:")[2].splitlines()[0])
+
+
+def check_any_engine(found):
+    assert max(found["temperatures"]) < 1e-4, "sampler and trainer apply temperature alike, and no repetition penalty"
+    assert found["greedy"] == 0 and found["top_k"] == 2 and found["top_p"] < 0.3 and found["stops"]
+    assert max(found["syncs"]) < 1e-4, "after A, B, A no old weight, head, expert or prefix is left"
+    assert found["survived"] and found["woken"] < 1e-4
+    assert found["tensor_bytes"][2] <= found["tensor_bytes"][1], "sleeping and waking must leave nothing behind"
+    assert found["never_sent"] == "the weight sync left out model.norm.weight"
+
+
+@pytest.mark.parametrize("kind", ["qwen3-tied", "moe"])
+@pytest.mark.parametrize(("engine", "where"), ENGINES)
+def test_engine(models, engine, where, kind):
+    found = findings("tests/support/on_engine.py", engine, models / kind, kind, gpu=where == "cuda")
+    check_any_engine(found)
+    assert found["free"] > 100 and found["distinct"] == 24, "generation_config.json's top-k must not apply"
+    assert found["endings"] == [tiny.EOS, tiny.OTHER_EOS] and not found["eos_inside"]
+    assert found["top_p"] > 0.2 and found["crowd"] < 1e-4
+    share, expected = found["likeliest"]
+    assert abs(share - expected) < 4 * (expected * (1 - expected) / 400) ** 0.5
+    if engine == "transformers":
+        assert not found["cudnn"]
+        return
+    assert found["max_num_seqs"] == 37, "--engine-args must reach vLLM"
+    assert found["continued"][0] < 1e-4 and found["continued"][1] == 256, "a decoded block must reach the prefix cache"
+    assert len(found["whole_experts"]) == (2 if kind == "moe" else 0) and found["unfinished"] == 0
+    if where == "cpu":
+        assert found["not_repacked"] > 0.1, "vLLM no longer needs repack_weights"
+
+
+@vllm
+def test_vllm_with_the_model_runner_and_the_scheduler_of_a_gpu(models):
+    found = findings("tests/support/on_v2_runner.py", "tests/support/on_engine.py", "vllm", models / "moe", "moe")
+    assert (found["runner"], found["scheduler"]) == ("vllm.v1.worker.cpu.model_runner", "AsyncScheduler")
+    check_any_engine(found)
+    assert found["batch_tokens"] == 8 * 600, "a step must hold no more tokens than its samples can have"
+    assert found["whole_experts"] == ["model.layers.0.mlp.experts", "model.layers.1.mlp.experts"]
+
+
+@vllm
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_drafts_change_no_log_prob(models, where):
+    runner = ["tests/support/on_v2_runner.py"] if where == "cpu" else []
+    command = ("tests/support/on_engine.py", "vllm", models / "qwen3-tied", "qwen3-tied", '{"draft_tokens": 3}')
+    found = findings(*runner, *command, gpu=where == "cuda")
+    print(found)
+    check_any_engine(found)
+    assert found["most_at_once"] > 1 and max(found["drafted"]) < 1e-4
+
+
+@vllm
+@gpu
+@pytest.mark.parametrize("flag", ["--kv-dtype", "--engine-weights"])
+def test_fp8_stays_close_to_the_trainer_through_syncs(models, tmp_path, flag):
+    flags = (flag, "fp8", "--steps", 3, "--lr", 0.01, "--max-staleness", 0, "--out", tmp_path)
+    run("train.py", *task(models, engine="vllm"), *flags, gpu=True)
+    assert max(line["logprob_gap"] for line in lines(tmp_path / "metrics.jsonl")) < 0.25
+
+
+class LateEngine:
+    """Like vLLM on a GPU, it has one step in flight. Each token that it draws is its place in the response."""
+
+    def __init__(self):
+        self.requests, self.in_flight, self.seeds, self.awake = {}, [], [], False
+
+    def submit(self, request, sample, seed):
+        assert self.awake
+        self.requests[request] = deque(range(len(sample.response_tokens), sample.decoding.max_new_tokens))
+        self.seeds.append(seed)
+
+    def step(self):
+        ready = self.in_flight
+        self.in_flight = [Output(id, [left.popleft()], [-1.0], not left) for id, left in self.requests.items() if left]
+        return ready
+
+    def load(self, weights):
+        self.awake = True
+
+    def sleep(self):
+        self.requests, self.awake = {}, False
+
+
+def test_a_sample_handed_back_goes_on_with_no_token_lost_or_repeated(world):
+    engine, sent, script = LateEngine(), [], deque()
+    link = types.SimpleNamespace(enter=lambda _: None, send=sent.append)
+    link.receive = lambda wait: script.popleft() if script else [Stop(True)] * wait
+    sampler = Sampler(engine, tuple, link, build_ranks(tiny.make_plan(), torch.device("cpu")), 0, [9])
+    samples = [Sample(id, np.ones(3, np.int32), Decoding(length)) for id, length in ((0, 10), (1, 8))]
+    script += [[Wake(), Generate(samples)], [], [], [], [], [Train("a batch")]]
+    assert sampler.generate_until_batch() == "a batch" and not engine.awake and engine.in_flight
+    handed_back = sent[-1].handed_back
+    assert [sample.response_tokens.tolist() for sample in handed_back] == [[0, 1, 2]] * 2
+
+    script.append([Wake(), Generate(handed_back)])
+    assert sampler.generate_until_batch() is None
+    finished = [sample for report in sent for sample in report.finished]
+    assert [(s.response_tokens.tolist(), len(s.logprobs), s.finished) for s in finished] == [
+        (list(range(8)), 8, False),
+        (list(range(10)), 10, True),  # its last token is an EOS, which stays and is trained on
+    ]
+    script.append([Generate(samples), Train(None)])
+    engine.awake, sampler.seed = True, 1
+    sampler.generate_until_batch()
+    assert len(set(engine.seeds)) == 6, "each sample, continuation and --seed draws afresh"
