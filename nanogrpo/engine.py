@@ -200,6 +200,10 @@ def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (ADA, 0)
         # An A100 has no fp8 arithmetic, and can only store weights with one scale each.
         options["quantization"] = "fp8_per_channel" if major + minor / 10 >= ADA else "fp8_per_tensor"
+        options["quantization_config"] = {"ignore": ["*.mlp.gate"]}  # a rounded router would choose other experts
+        if device.type == "cuda" and options["quantization"] == "fp8_per_channel":
+            # At each reload its default frees tensors that the CUDA graphs hold (vLLM issue 41670).
+            options["moe_backend"] = "triton"
     if plan.draft_tokens:
         options["speculative_config"] = {
             "method": "ngram_gpu",

@@ -89,7 +89,7 @@ def build_policy(
     policy = Policy(architecture, kernels, ranks, torch.float32 if trains_all else getattr(torch, plan.dtype))
     policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
     for layer in policy.model.layers[: plan.recompute_layers]:
-        layer.kept.names = ["routes", "remote routes", "dispatched weights"]  # these are a few bytes a token
+        layer.kept.names = ["routes", "ends", "remote routes", "dispatched weights"]  # these are a few bytes a token
         if plan.keep_attention:
             layer.kept.names.append("attention")
         if plan.keep_dispatch:

@@ -1,7 +1,9 @@
 """Cheaper decoding: an fp8 cache, fp8 weights and n-gram drafts, and where each would do harm or cannot work."""
 
+import importlib.util
 import json
 import os
+import shutil
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from nanogrpo.errors import UserError
 from nanogrpo.families import Shape
 from nanogrpo.planning.hardware import Hardware
 
-FAST = {"kv_dtype": "fp8", "engine_weights": "fp8", "draft_tokens": 3}  # what --fast tries
+# What --fast tries. Drafts are not among them: the only published timing of them in RL is a slowdown.
+FAST = {"kv_dtype": "fp8", "engine_weights": "fp8"}
 SAME_IN_ENGINE_ARGS = {
     "kv_dtype": "kv_cache_dtype",
     "engine_weights": "quantization",
@@ -19,7 +22,22 @@ SAME_IN_ENGINE_ARGS = {
 }
 ADA = 8.9  # the first compute capability with fp8 arithmetic
 HOPPER = 9.0
+BLACKWELL = 10
 UNNORMALIZED_KEYS = "this model does not normalize its keys, and an fp8 cache is reported to destroy such models"
+NO_FLASHINFER = (
+    "on this GPU vLLM takes FlashInfer's attention, which has neither built kernels nor nvcc and ninja to build them. "
+    "Run `vllm download-kernels`, or put CUDA 13's nvcc and ninja on PATH"
+)
+
+
+def _lacks_flashinfer(config: Config) -> bool:
+    """On this machine. One that --gpu only names is taken to have it."""
+    if config.gpu or "attention_backend" in json.loads(config.engine_args):
+        return False
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    compilers = [f"{toolkit}/bin/nvcc"] if toolkit else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    can_build = any(map(shutil.which, compilers)) and shutil.which("ninja")
+    return not (can_build or importlib.util.find_spec("flashinfer_jit_cache"))
 
 
 def obstacle(name: str, config: Config, shape: Shape, hardware: Hardware, engine: str | None) -> str | None:
@@ -29,7 +47,8 @@ def obstacle(name: str, config: Config, shape: Shape, hardware: Hardware, engine
     if SAME_IN_ENGINE_ARGS[name] in json.loads(config.engine_args):
         return f"--engine-args sets {SAME_IN_ENGINE_ARGS[name]} too"
     if hardware.is_gpu:
-        return None
+        needs_flashinfer = name == "kv_dtype" and hardware.capability != HOPPER
+        return NO_FLASHINFER if needs_flashinfer and _lacks_flashinfer(config) else None
     if name == "draft_tokens" and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "1":
         return "on a CPU, vLLM checks drafts at a wrong temperature"
     if name != "draft_tokens" and "AVX512" not in torch.backends.cpu.get_cpu_capability():
@@ -48,10 +67,12 @@ def harm(name: str, shape: Shape, hardware: Hardware) -> str | None:
 
 def requested(config: Config, shape: Shape, hardware: Hardware, engine: str | None) -> dict[str, Any]:
     """Those that flags ask for, as fields of a plan."""
-    chosen = {name: getattr(config, name) for name in FAST if getattr(config, name)} if engine else {}
+    if engine == "vllm" and int(hardware.capability or 0) == BLACKWELL and _lacks_flashinfer(config):
+        raise UserError(f"{NO_FLASHINFER}.")
+    chosen = {name: getattr(config, name) for name in SAME_IN_ENGINE_ARGS if getattr(config, name)} if engine else {}
     for name, value in chosen.items():
         if cause := obstacle(name, config, shape, hardware, engine):
-            raise UserError(f"{as_flag(name, value)} cannot work here: {cause}. Leave it out.")
+            raise UserError(f"{as_flag(name, value)} cannot work here: {cause}. Otherwise leave it out.")
         if (cause := harm(name, shape, hardware)) and not config.force:
             raise UserError(f"{as_flag(name, value)} does harm here: {cause}. To try anyway, pass --force.")
     return chosen
@@ -60,7 +81,12 @@ def requested(config: Config, shape: Shape, hardware: Hardware, engine: str | No
 def reasons_against(config: Config, shape: Shape, hardware: Hardware, engine: str | None) -> dict[str, str | None]:
     """For --fast: each that no flag has set, with what speaks against trying it."""
     unset = [name for name in FAST if getattr(config, name) is None]
-    on_cpu = None if hardware.is_gpu else "a CPU gains nothing from it"
-    return {
-        name: on_cpu or obstacle(name, config, shape, hardware, engine) or harm(name, shape, hardware) for name in unset
-    }
+
+    def reason(name: str) -> str | None:
+        if not hardware.is_gpu:
+            return "a CPU gains nothing from it"
+        if name == "engine_weights" and shape.experts:
+            return "quantizing the experts would take the host many seconds at every sync"
+        return obstacle(name, config, shape, hardware, engine) or harm(name, shape, hardware)
+
+    return {name: reason(name) for name in unset}

@@ -55,7 +55,7 @@ def _describe_lora(config: Config, shape: Shape, plan: Plan) -> list[str]:
 
 
 def _describe_decoding(config: Config, shape: Shape, hardware: Hardware, plan: Plan) -> list[str]:
-    on = [as_flag(name, getattr(plan, name)) for name in decoding.FAST if getattr(plan, name)]
+    on = [as_flag(name, getattr(plan, name)) for name in decoding.SAME_IN_ENGINE_ARGS if getattr(plan, name)]
     lines = [f"decoding: {' '.join(on)}"] if on else []
     for name, cause in decoding.reasons_against(config, shape, hardware, plan.engine).items() if config.fast else ():
         if not getattr(plan, name):
@@ -133,7 +133,7 @@ def _why(name: str, config: Config, architecture: PreTrainedConfig, hardware: Ha
     if not plan.trainers or getattr(config, name) is not None:
         return "as given"
     planner = Planner(config, architecture, hardware, training=True)
-    planner.decoding = {field: getattr(plan, field) for field in decoding.FAST}
+    planner.decoding = {field: getattr(plan, field) for field in decoding.SAME_IN_ENGINE_ARGS}
     chosen = getattr(plan, name)
     if {layout[name] for layout in planner.layouts()} == {chosen}:
         return "the only size that the GPUs and the other flags allow"

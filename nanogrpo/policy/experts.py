@@ -73,19 +73,17 @@ class Experts(nn.Module):
         self.down_proj = down_proj  # [experts, hidden, width]
         self.kernels = kernels
 
-    def forward(self, x: Tensor, counts: Tensor, weights: Tensor | None = None) -> Tensor:
-        # x: [rows, hidden], ordered by expert; counts: [local experts]; weights: the router's, [rows, 1]
+    def forward(self, x: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+        # x: [rows, hidden], ordered by expert; ends: of each local expert's rows; weights: the router's, [rows, 1]
         gate_up, down = (w.to_local() if isinstance(w, DTensor) else w for w in (self.gate_up_proj, self.down_proj))
-        ends = counts.cumsum(0, dtype=torch.int32)
         is_empty = len(x) == 0
         if is_empty:  # FSDP needs a gradient from every rank, and the GPU kernels need a row
             x = F.pad(x, (0, 0, 0, 1))
-            weights = None if weights is None else F.pad(weights, (0, 0, 0, 1))
+            weights = F.pad(weights, (0, 0, 0, 1))
             ends = ends + 1
         inner = self.kernels.gate_up(self.kernels.grouped(x, gate_up, ends))
-        if weights is not None:
-            # Weighted here, the output is of no use to the backward. So it is neither saved nor recomputed.
-            inner = inner * weights
+        # Weighted here, the output is of no use to the backward. So it is neither saved nor recomputed.
+        inner = inner * weights
         out = self.kernels.grouped(inner, down, ends)
         return out[:0] if is_empty else out
 
@@ -96,16 +94,17 @@ class Routes(NamedTuple):
     sent: list[int]  # rows, for each EP rank
     received: list[int]
     by_local_expert: Permutation  # rows arrive by sender first, and the grouped product wants them by expert
-    counts: Tensor  # [local experts]
+    ends: Tensor  # of each local expert's rows
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept | None = None) -> None:
+    def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept) -> None:
         super().__init__()
         self.experts = Experts(block.experts.gate_up_proj, block.experts.down_proj, kernels)
         self.gate = block.gate
         self.group = group
-        self.kept = kept or Kept()
+        self.kept = kept
+        self.kernels = kernels
         self.chosen = torch.empty(0)  # [tokens, top k] of the last forward, for the load metric
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +121,8 @@ class MixtureOfExperts(nn.Module):
         weights = by_expert.sort_values(weights)
         counts = self.count(torch.ones_like(x[:, 0], dtype=torch.bool))
         if self.group.size() == 1:
-            out = self.experts(by_expert.sort(x), counts, weights)
+            ends = self.kept.compute("ends", lambda: self.kernels.ends_of(counts))
+            out = self.experts(by_expert.sort(x), ends, weights)
         else:
             out = self.apply_remotely(by_expert.sort(x), counts, weights)
         return by_expert.unsort(out).view_as(hidden)
@@ -132,7 +132,7 @@ class MixtureOfExperts(nn.Module):
         marks = tokens[:, None].expand_as(self.chosen).flatten().long()
         return marks.new_zeros(self.gate.num_experts).index_add_(0, self.chosen.flatten(), marks)
 
-    def apply_remotely(self, x: Tensor, counts: Tensor, weights: Tensor | None = None) -> Tensor:
+    def apply_remotely(self, x: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         """What `experts` does, for rows that are ordered by expert over all EP ranks."""
         routes = self.kept.compute("remote routes", lambda: self.find_routes(counts))
 
@@ -140,10 +140,9 @@ class MixtureOfExperts(nn.Module):
             arrived = all_to_all_single_autograd(rows, routes.received, routes.sent, self.group)
             return routes.by_local_expert.sort(arrived)
 
-        if weights is not None:
-            weights = self.kept.compute("dispatched weights", partial(dispatch, weights))
+        weights = self.kept.compute("dispatched weights", partial(dispatch, weights))
         x = self.kept.compute("dispatched tokens", partial(dispatch, x))
-        x = routes.by_local_expert.unsort(self.experts(x, routes.counts, weights))
+        x = routes.by_local_expert.unsort(self.experts(x, routes.ends, weights))
         return all_to_all_single_autograd(x, routes.sent, routes.received, self.group)
 
     def find_routes(self, counts: Tensor) -> Routes:
@@ -151,7 +150,7 @@ class MixtureOfExperts(nn.Module):
         senders, local_experts = arriving.shape
         experts = torch.arange(local_experts, device=counts.device).repeat(senders)
         expert_of_row = experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
-        return Routes(sent, received, Permutation(expert_of_row[:, None]), arriving.sum(0))
+        return Routes(sent, received, Permutation(expert_of_row[:, None]), self.kernels.ends_of(arriving.sum(0)))
 
     def exchange_counts(self, counts: Tensor) -> tuple[Tensor, list[int], list[int]]:
         """The rows on their way here, as [sender, local expert], and the totals sent to and due from each rank."""

@@ -6,7 +6,7 @@ q is [tokens, heads, dim]; k and v are [tokens, kv heads, dim]; lse, each query'
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -68,16 +68,19 @@ class FlashAttention4:
     """flash-attn-4, for H100 and newer."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-        from flash_attn.cute.interface import _flash_attn_fwd
-
-        return _flash_attn_fwd(q, k, v, return_lse=True, **self._options(block))[:2]
+        return self._library()._flash_attn_fwd(q, k, v, return_lse=True, **self._options(block))[:2]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block
     ) -> Gradients:
-        from flash_attn.cute.interface import _flash_attn_bwd
+        return self._library()._flash_attn_bwd(q, k, v, out, grad, lse, **self._options(block))[:3]
 
-        return _flash_attn_bwd(q, k, v, out, grad, lse, **self._options(block))[:3]
+    def _library(self) -> Any:
+        from flash_attn.cute import interface
+
+        # For more samples than this it would compile other kernels, in mid-run, which the trial has not checked.
+        interface.BIN_BATCH_SEARCH_THRESH = 2**31
+        return interface
 
     def _options(self, block: Block) -> dict[str, object]:
         return {

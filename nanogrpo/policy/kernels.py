@@ -6,6 +6,7 @@ or wrong falls back to the next.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -115,6 +116,34 @@ def torch_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(x, weights.mT, offs=ends)
 
 
+def looped_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return LoopedProduct.apply(x, weights, [slice(*pair) for pair in pairwise([0, *ends.tolist()])])
+
+
+class LoopedProduct(torch.autograd.Function):
+    """What grouped_mm does where it has no kernel, as on an A100. There it waits for the GPU at each call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, groups: list[slice]) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        ctx.groups = groups
+        out = x.new_empty(len(x), weights.shape[1])
+        for rows, weight in zip(groups, weights.mT):
+            torch.mm(x[rows], weight, out=out[rows])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weights = ctx.saved_tensors
+        grad_x = LoopedProduct.apply(grad, weights.mT, ctx.groups)
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, None
+        grad_weights = torch.empty_like(weights)
+        for rows, grad_weight in zip(ctx.groups, grad_weights):
+            torch.mm(grad[rows].t(), x[rows], out=grad_weight)
+        return grad_x, grad_weights, None
+
+
 class TritonMerge:
     def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
         from nanogrpo.policy.triton_kernels import merge_outputs
@@ -138,6 +167,11 @@ class Kernels:
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_rope
     gate_up: Callable[[Tensor], Tensor] = plain_gate_up
     merge: Merge = PlainMerge()
+
+    def ends_of(self, counts: Tensor) -> Tensor:
+        """For `grouped`. A loop needs them on the host, and so waits for the GPU here alone."""
+        ends = counts.cumsum(0, dtype=torch.int32)
+        return ends if self.grouped is torch_grouped else ends.cpu()
 
     def describe(self) -> str:
         chosen = self.attention, self.merge, self.rope, self.rms_norm, self.swiglu, self.head
@@ -163,7 +197,11 @@ def candidates(
         "rms_norm": [(liger_rms_norm, on_gpu), (plain_rms_norm, True)],
         "swiglu": [(liger_swiglu, on_gpu), (plain_swiglu, True)],
         "gate_up": [(liger_gate_up, on_gpu and has_experts), (plain_gate_up, True)],
-        "grouped": [(torch_grouped, has_experts), (plain_grouped, True)],
+        "grouped": [
+            (torch_grouped, has_experts and (not on_gpu or (generation in (9, 10) and dtype == torch.bfloat16))),
+            (looped_grouped, has_experts),
+            (plain_grouped, True),
+        ],
         "head": [
             # On Hopper it computes its weight's gradient even if that is frozen.
             (liger_head, generation in ((10,) if frozen else (9, 10)) and dtype == torch.bfloat16),

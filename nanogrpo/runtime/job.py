@@ -30,6 +30,7 @@ from nanogrpo.planning.hardware import Hardware, find_hardware
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy.pretrained import COMMITS, read_architecture, weight_files
 from nanogrpo.queues import Address, Done, Exit, Link, Signalled
+from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
 from nanogrpo.runtime.engine_transformers import TransformersEngine
 from nanogrpo.runtime.remote import RemoteSample
@@ -123,6 +124,10 @@ def connect(config: Config, training: bool, owns_process: bool) -> Connection | 
         say(describe(measured, architecture, hardware, plan))
     if config.plan:
         return None
+    if hardware.is_gpu:
+        compilers.set_up_caches()
+    if hardware.is_gpu and plan.engine == "vllm":
+        compilers.check_compiler()
     address = start_coordinator(config, plan, architecture, hardware) if is_first else None
     device = join_world(patience=max(config.stall_timeout, LEAST_JOIN_SECONDS))
     plan, address, commits = share((plan, address, dict(COMMITS)))

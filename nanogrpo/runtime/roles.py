@@ -1,10 +1,12 @@
 """What a rank is built from, and the bookkeeping around train.py's loop: reports, profiles, signals and checkpoints."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from nanogrpo.config import Config
+from nanogrpo.layout import share
 from nanogrpo.policy.pretrained import changed_files, load_tokenizer
 from nanogrpo.queues import Abandoned, Learning, Note, Trained
 from nanogrpo.runtime.checkpoint import Saver, restore
@@ -46,7 +48,10 @@ class TrainerRank:
         self.sampler = build_sampler(config, job, self.sync)
         self.changed_files = changed_files(config, job.eos_ids) if job.ranks.rank == 0 else None
         self.saver = Saver(self.trainer, job.out, self.step, job.link, self.changed_files)
-        job.tell(Note(self.trainer.policy.kernels.describe()))
+        kernels = self.trainer.policy.kernels.describe()
+        job.tell(Note(kernels))
+        if kernels != share(kernels, job.ranks.trainers_host):
+            job.link.send(Note(textwrap.indent(kernels, f"rank {job.ranks.rank}: ")))
         job.begin()
 
     @contextmanager

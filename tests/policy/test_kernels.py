@@ -228,7 +228,7 @@ def test_a_grouped_product_that_leaves_an_idle_experts_gradient_unwritten_gives_
 
     monkeypatch.setattr(kernels, "torch_grouped", careless)
     chosen = kernels.choose_kernels(tiny.make_model("moe").config, torch.device("cpu"), torch.float32)
-    assert chosen.grouped is kernels.plain_grouped and "off by nan" in chosen.notes[0]
+    assert chosen.grouped is kernels.looped_grouped and "off by nan" in chosen.notes[0]
     assert not torch.are_deterministic_algorithms_enabled()
 
 
