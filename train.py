@@ -1,42 +1,132 @@
 """GRPO, from one command: torchrun --nproc_per_node 8 train.py --model Qwen/Qwen3-8B
 
 Every rank runs this file and hosts an engine. Rollout ranks only generate. Trainers train when a batch is ready, and
-generate when none is. A coordinator process hands out the work: see nanogrpo/scheduler.py.
+generate when none is. A coordinator process hands out the work through queues: see nanogrpo/coordinator.py.
 """
 
-from typing import TYPE_CHECKING
+from nanogrpo.runtime.script import read_flags, run_script
 
+if __name__ == "__main__":  # before torch loads, so that --help is quick
+    flags = read_flags("Train a language model with GRPO. Under torchrun, start one process for each GPU.")
+
+import torch
+from transformers import PreTrainedConfig
+
+from nanogrpo.checkpoint import Saver, restore
 from nanogrpo.config import Config, check_for_training
-from nanogrpo.runtime.script import run_job, run_script
+from nanogrpo.export import export_policy
+from nanogrpo.layout import Plan, Ranks
+from nanogrpo.loss import check_loss
+from nanogrpo.model import Policy
+from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
+from nanogrpo.policy.kernels import Kernels, choose_kernels
+from nanogrpo.policy.lora import Lora
+from nanogrpo.policy.pretrained import small_files_to_save, weight_files
+from nanogrpo.policy.weights import load_shards
+from nanogrpo.queues import Abandoned, Trained
+from nanogrpo.rollout import build_engine, build_sampler, generate
+from nanogrpo.runtime.device import StepMeter, host_threads, profiled, tune_allocator
+from nanogrpo.runtime.job import Job, run_job
+from nanogrpo.sync import WeightSync
+from nanogrpo.trainer import Trainer
 
-if TYPE_CHECKING:  # torch loads only after the flags are read
-    from nanogrpo.runtime.roles import TrainerRank
+
+def build_policy(
+    architecture: PreTrainedConfig, plan: Plan, kernels: Kernels, ranks: Ranks, frozen: bool, lora: Lora | None
+) -> Policy:
+    """A sharded policy with no memory yet."""
+    trains_all = not (frozen or lora)
+    dtype = torch.float32 if trains_all else getattr(torch, plan.dtype)  # frozen weights need no fp32 masters
+    policy = Policy(architecture, kernels, ranks, dtype)  # its attention is a ring over the CP ranks (attention.py)
+    policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
+    policy.recompute(plan)
+    if plan.tp > 1:
+        apply_tp(policy, ranks.dense["tp"])
+    if plan.ep > 1:
+        apply_ep(policy, ranks.experts["ep"])
+    if lora:
+        lora.attach(policy)
+    apply_fsdp(policy, plan, ranks, frozen)
+    return policy
 
 
-def grpo(rank: "TrainerRank") -> None:
-    rank.sync_weights()  # engines start with random weights
+def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks) -> Trainer:
+    """A trainer with the weights of --model."""
+    lora = Lora.of(config)
+    kernels = choose_kernels(architecture, ranks.device, getattr(torch, plan.dtype), frozen=bool(lora))
+
+    def load(frozen: bool) -> Policy:
+        policy = build_policy(architecture, plan, kernels, ranks, frozen, lora)
+        policy.materialize(plan.offload)
+        load_shards(policy, weight_files(config.model))
+        if lora:
+            lora.initialize(policy, config.seed)
+        return policy
+
+    needs_reference = config.kl_coef and not lora  # under LoRA, that is the policy without its adapters
+    return Trainer(config, plan, load(frozen=False), load(frozen=True) if needs_reference else None)
+
+
+def grpo(job: Job) -> None:
+    config, plan, ranks = job.config, job.plan, job.ranks
+    if not ranks.trains:
+        return generate(job)  # rollout.py
+
+    small_files = small_files_to_save(config, job.eos_ids) if ranks.rank == 0 else {}
+    engine = build_engine(job)  # vLLM, in this process. It has the GPU whenever the trainer does not.
+    if engine:
+        engine.sleep()
+    tune_allocator(ranks.device, job.architecture.vocab_size, plan.offload)
+    meter = StepMeter(ranks)
+    trainer = build_trainer(config, plan, job.architecture, ranks)
+    job.say(trainer.policy.kernels.describe())
+    meter.peak_gib()  # forget the kernel trial's peak
+    step = job.first_step
+    if step:
+        restore(trainer, job.out, step)
+    saver = Saver(trainer, job.out, step, job.link, small_files)
+    sync = WeightSync(trainer.policy, job.architecture, plan, ranks)
+    sampler = build_sampler(job, engine, sync)
+
+    def send_weights(metrics: dict[str, float] | None) -> None:
+        job.tell(Trained(metrics))  # the coordinator has the rollout ranks listen
+        job.link.enter("syncing")
+        sync.broadcast()  # over NCCL
+
+    job.begin()
+    send_weights(None)  # engines start with random ones
 
     # 1. Generate a group of responses for each prompt, on every GPU that is not training (sampler.py).
     # 2. Score each response as it ends (rewards.py), and keep the groups that teach something (loss.select).
-    while batch := rank.sampler.generate_until_batch():
-        # 3. Compare each response with its group (loss.advantages).
-        # 4. Step down the gradient of the clipped loss (loss.token_losses). Rollout ranks generate on meanwhile.
-        with rank.monitoring(batch):
-            metrics = rank.trainer.step(batch, rank.keep_going)
+    # 3. Compare each response with its group (loss.advantages), and deal the samples out (packing.py).
+    while batch := sampler.generate_until_batch():
+        # 4. Step down the gradient of the clipped loss (trainer.py). Rollout ranks generate on meanwhile.
+        trace = job.out / f"profile-rank{ranks.rank}.json" if batch.step == config.profile_step else None
+        with profiled(trace), host_threads(plan.offload and meter.gpu):
+            metrics = trainer.step(batch, job.keep_going)
+        if metrics is None:  # a signal cut it short, and no weight has changed
+            job.tell(Abandoned())
+            continue
 
         # 5. Send the new weights to the engines, which take them between two tokens (sync.py).
-        if rank.accept(batch, metrics):  # not a step that Ctrl-C cut short
-            rank.sync_weights()
-            rank.save_if_due()
+        step = batch.step
+        send_weights({**metrics, "peak_memory_gib": meter.peak_gib()})
+        if config.saves_at(step):
+            saver.save(step)
 
-    rank.save_and_export()
+    if config.save_every:
+        saver.save(step)
+    saver.wait()
+    if sampler.finished and step:
+        export_policy(trainer, job.out / "model", step, small_files)
 
 
 def train(config: Config, owns_process: bool = False) -> None:
     """In a single process it returns or raises, and can be called again. Under torchrun it ends the process."""
     check_for_training(config)
-    run_job(config, learn=grpo, owns_process=owns_process)
+    check_loss(config)
+    run_job(config, grpo, training=True, owns_process=owns_process)
 
 
 if __name__ == "__main__":
-    run_script(train, "Train a language model with GRPO. Under torchrun, start one process for each GPU.")
+    run_script(train, flags)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AttentionInterface
 
-from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, PlainMerge, Selection, Spans, take
+from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Selection, Spans, take
 from nanogrpo.policy.recompute import Kept
 from nanogrpo.policy.window import Window, WindowAttention
 
@@ -38,13 +38,13 @@ class Ring:
         kernel: BlockKernel,
         group: dist.ProcessGroup,
         device: torch.device,
-        merge: Merge | None = None,
+        merge: Merge,
     ) -> None:
         def places(mask: np.ndarray) -> Tensor:
             return torch.from_numpy(np.flatnonzero(mask)).to(device)
 
         self.kernel = kernel
-        self.merge = merge or PlainMerge()
+        self.merge = merge
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
@@ -120,11 +120,9 @@ class Ring:
 
 class RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, kept: Kept | None = None
-    ) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, kept: Kept) -> Tensor:
         # q: [tokens, heads, dim]; k, v: [tokens, kv heads, dim]
-        out, lse = (kept or Kept()).compute("attention", lambda: _forward(q, k, v, ring, scale))
+        out, lse = kept.compute("attention", lambda: _forward(q, k, v, ring, scale))
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.ring = ring
         ctx.scale = scale

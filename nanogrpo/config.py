@@ -3,18 +3,18 @@
 import argparse
 import json
 import math
+import os
 import re
-from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
-from typing import Any, Literal
+import sys
+from dataclasses import asdict, dataclass, field, fields, make_dataclass
+from numbers import Integral, Real
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 import tyro
 
 from nanogrpo.errors import UserError
 from nanogrpo.recipes import RECIPES
-
-
-class Default(float):
-    """A number that no flag has set."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Task:
     """A system turn for every prompt, in place of the row's own."""
     chat_template_kwargs: str = "{}"
     """JSON for the chat template, such as '{"enable_thinking": false}'."""
-    chat_template: str | None = field(default=None, kw_only=True)
+    chat_template: str | None = None
     """A Jinja file to use in place of the model's own chat template."""
-    prefill: str = field(default="", kw_only=True)
+    prefill: str = ""
     """Text with which every answer begins; it belongs to the prompt."""
     reward_workers: int = 4
     """Processes that score answers."""
     reward_timeout: float = 30.0
     """Seconds that scoring one answer may take before its worker is replaced."""
-    reward_concurrency: int = field(default=16, kw_only=True)
+    reward_concurrency: int = 16
     """Calls of an async reward that each worker has under way."""
     trust_remote_code: bool = False
     """Allow code from the model's repository to run."""
@@ -61,13 +61,13 @@ class Sampling:
     """Groups in a batch."""
     group_size: int = 8
     """Samples for each prompt."""
-    pilot_samples: int | None = field(default=None, kw_only=True)
+    pilot_samples: int | None = None
     """Draw this many of a group first, and the rest only if their rewards differ."""
     max_prompt_tokens: int = 1024
     """Longer prompts are dropped and counted."""
     max_new_tokens: int = 4096
     """Answers are cut off at this length."""
-    stop: tuple[str, ...] = field(default=(), kw_only=True)
+    stop: tuple[str, ...] = ()
     """Strings that end an answer, and stay in it."""
     temperature: float = 1.0
     """Used by the sampler and by the trainer's log-probs."""
@@ -81,11 +81,11 @@ class Sampling:
     """Keep groups whose rewards are all equal, instead of replacing them."""
     pass_rate: tuple[float, float] = (0.0, 1.0)
     """Keep only groups whose share of passing samples lies in this band."""
-    pass_reward: float = Default(1.0)
+    pass_reward: float = 1.0
     """The reward from which a sample passes; unless it is given, pass@k goes by correctness."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Tooling:
     """Functions that the model may call in the middle of an answer."""
 
@@ -109,11 +109,11 @@ class Learning:
     """Batches to train on; unset, 100, or as many as --epochs takes."""
     epochs: int | None = None
     """Stop after this many passes over the data."""
-    lr: float = Default(1e-6)
-    """The peak learning rate; with LoRA the default is ten times this."""
-    lora_rank: int | None = field(default=None, kw_only=True)
+    lr: float | None = None
+    """The peak learning rate; unset, 1e-6 or the recipe's, and ten times that with LoRA."""
+    lora_rank: int | None = None
     """Freeze the model, and train adapters of this rank."""
-    lora_alpha: float = field(default=32.0, kw_only=True)
+    lora_alpha: float = 32.0
     """An adapter's product is scaled by this over its rank."""
     warmup_steps: int = 0
     """Steps over which the learning rate rises to its peak."""
@@ -121,7 +121,7 @@ class Learning:
     """How the learning rate falls towards 0 after the warm-up."""
     loss: str = "grpo"
     """A name from LOSSES in nanogrpo/loss.py: grpo or gspo."""
-    loss_mean: Literal["token", "sample", "constant"] = field(default="token", kw_only=True)
+    loss_mean: Literal["token", "sample", "constant"] = "token"
     """How token losses are averaged: as in DAPO, the GRPO paper or Dr. GRPO."""
     advantage: Literal["normalized", "centered"] = "normalized"
     """Whether a group's centered rewards are divided by their deviation."""
@@ -195,14 +195,14 @@ class Layout:
     """GPUs for each engine."""
     engine_args: str = "{}"
     """JSON of further vLLM options, such as '{"enforce_eager": true}'."""
-    kv_dtype: Literal["fp8"] | None = field(default=None, kw_only=True)
+    kv_dtype: Literal["fp8"] | None = None
     """Halve the KV cache, which long answers spend most of their time reading."""
-    engine_weights: Literal["fp8"] | None = field(default=None, kw_only=True)
+    engine_weights: Literal["fp8"] | None = None
     """Halve the engine's weights; the trainer's stay as they are."""
-    draft_tokens: int | None = field(default=None, kw_only=True)
+    draft_tokens: int | None = None
     """Guess this many tokens a step from repeats in the text; the samples stay exact."""
-    fast: bool = field(default=False, kw_only=True)
-    """Turn on those of the last three that pay for this model and GPU."""
+    fast: bool = False
+    """Turn on fp8 for the cache and the engine's weights, where it pays for this model and GPU."""
     tp: int | None = None
     """The trainer's tensor parallel size."""
     cp: int | None = None
@@ -223,7 +223,7 @@ class Run:
 
     out: str | None = None
     """The run's folder; unset, one under runs/ named after the settings."""
-    fresh: bool = field(default=False, kw_only=True)
+    fresh: bool = False
     """Start over, and keep the old run beside the new."""
     save_every: int = 20
     """Steps between checkpoints, with one more at the end; 0 is never."""
@@ -235,13 +235,13 @@ class Run:
     """Train on a saved rollouts.jsonl, with no engine."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
-    wandb_name: str | None = field(default=None, kw_only=True)
+    wandb_name: str | None = None
     """The run's name there; unset, that of its folder."""
     profile_step: int | None = None
     """Record a torch profiler trace of this step."""
     stall_timeout: float = 480.0
     """Seconds that a busy rank may go without progress before the job ends."""
-    debug: bool = field(default=False, kw_only=True)
+    debug: bool = False
     """Let a breakpoint in a reward or the loss work."""
 
 
@@ -255,24 +255,47 @@ class Planning:
     """With --plan: how many GPUs to plan for."""
     gpu: str | None = None
     """With --plan: a name such as A100-80G, H100 or H20, or a size such as 48G."""
-    expect_tokens: int | None = field(default=None, kw_only=True)
+    network_gbps: float | None = None
+    """Gbit/s between machines, for each machine; unset, 200 for each of its GPUs."""
+    expect_tokens: int | None = None
     """The mean answer, for the time model; unset, as measured, or a quarter of the limit."""
-    expect_flat: float | None = field(default=None, kw_only=True)
+    expect_flat: float | None = None
     """The share of flat groups, likewise; unset, as measured, or 0.4."""
     force: bool = False
     """Run a job that does not fit, or with a setting that is known to do harm."""
 
 
 GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
+DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag in fields(group)}
+TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
+USUAL_LR = 1e-6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning):
-    """All flags under their flat names."""
+    """All flags under their flat names. As on the command line, a recipe fills in those that are not given."""
 
-    def __post_init__(self) -> None:
-        if self.lora_rank and isinstance(self.lr, Default):
-            object.__setattr__(self, "lr", float(f"{10 * self.lr:g}"))
+    given: dict[str, Any] = field(compare=False, repr=False)
+
+    def __init__(self, given: dict[str, Any] | None = None, **flags: Any) -> None:
+        flags = {name: _checked(name, value) for name, value in flags.items()}
+        if given is not None:  # from dataclasses.replace, which passes every flag, changed or not
+            before = _completed(given)
+            flags = given | {name: value for name, value in flags.items() if value != before[name]}
+        vars(self).update(_completed(flags), given=flags)
+        _check_together(self)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """As a run records them."""
+        return {name: getattr(self, name) for name in DEFAULTS} | {"lr": self.peak_lr}
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        usual = RECIPES.get(self.recipe or "", {}).get("lr", USUAL_LR)
+        return float(f"{10 * usual:g}") if self.lora_rank else usual
 
     @property
     def longest_response(self) -> int:
@@ -280,7 +303,7 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
     @property
     def given_pass_reward(self) -> float | None:
-        return None if isinstance(self.pass_reward, Default) else self.pass_reward
+        return self.pass_reward if "pass_reward" in self.given else None
 
     def saves_at(self, step: int) -> bool:
         return self.save_every > 0 and step % self.save_every == 0
@@ -290,33 +313,34 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
         return self.top_p < 1 or self.top_k > 0
 
 
-def parse(description: str | None = None, args: list[str] | None = None) -> Config:
-    """Read the command line. The flags are flat, and the groups only order --help."""
-    first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    first_pass.add_argument("--recipe", nargs="?")
-    recipe = first_pass.parse_known_args(args)[0].recipe
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    recipe = given.get("recipe")
     if recipe is not None and recipe not in RECIPES:
         raise UserError(f"there is no recipe {recipe!r}. Choose one of: {', '.join(RECIPES)}.")
-    start = Config(**RECIPES.get(recipe, {}))
-    if not start.lora_rank:
-        start = replace(start, lr=Default(start.lr))
+    return DEFAULTS | RECIPES.get(recipe or "", {}) | {"lr": None} | given  # for a recipe's rate, see peak_lr
 
-    def part_of_start(group: Any) -> Any:
-        return group(**{flag.name: getattr(start, flag.name) for flag in fields(group)})
+
+def parse(description: str | None = None, args: list[str] | None = None) -> Config:
+    """Read the command line. The flags are flat, and the groups only order --help."""
+    args = sys.argv[1:] if args is None else args
+    first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    first_pass.add_argument("--recipe", nargs="?")
+    start = _completed({"recipe": first_pass.parse_known_args(args)[0].recipe})
 
     flags = make_dataclass("Flags", [(group.__name__.lower(), group) for group in GROUPS])
-    defaults = flags(*map(part_of_start, GROUPS))
-    chosen: Any = tyro.cli(flags, args=args, default=defaults, description=description, config=MARKERS)
-    config = Config(**{name: value for group in asdict(chosen).values() for name, value in group.items()})
-    check(config)
-    return config
+    defaults = flags(*(group(**{flag.name: start[flag.name] for flag in fields(group)}) for group in GROUPS))
+    markers: Any = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
+    chosen: Any = tyro.cli(flags, args=args, default=defaults, description=description, config=markers)
+    values = {name: value for group in asdict(chosen).values() for name, value in group.items()}
+    typed = {arg[2:].partition("=")[0].replace("-", "_") for arg in args if arg.startswith("--")}
+    return Config(**{name: value for name, value in values.items() if name in typed or value != start[name]})
 
 
-MARKERS: Any = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
 POSITIVE = """
     reward_workers reward_timeout prompts_per_step group_size max_prompt_tokens max_new_tokens top_p steps epochs
     advantage_clip reward_clip importance_cap minibatches adam_eps max_grad_norm eval_prompts eval_samples gpus
     eval_top_p eval_max_new_tokens engine_tp tp cp ep tokens_per_gpu keep_checkpoints profile_step stall_timeout
+    network_gbps
     reward_concurrency expect_tokens lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars
 """.split()
 LIMITS = {
@@ -333,21 +357,52 @@ ANY_OTHER_LIMIT = 10**15  # of a whole number
 MOST_SAMPLES = 2**22  # under way at once
 
 
-def check(config: Config) -> None:
-    """Refuse values that make no sense whatever the model and the machine."""
-    for name, value in asdict(config).items():
-        flag = "--" + name.replace("_", "-")
-        if name in POSITIVE and value is not None and not value > 0:
-            raise UserError(f"{flag} must be above 0, not {value}.")
-        if isinstance(value, int | float) and name != "pass_reward" and not 0 <= value < math.inf:
-            raise UserError(f"{flag} must be a finite number of at least 0, not {value}.")
-        limit = LIMITS.get(name, ANY_OTHER_LIMIT if isinstance(value, int) else math.inf)
-        if isinstance(value, int | float) and value > limit:
-            raise UserError(f"{flag} is over its limit of {limit:,}. Lower it.")
-        if name in ("chat_template_kwargs", "engine_args") and not _is_json_object(value):
-            raise UserError(f"""{flag} must be a JSON object, such as '{{"key": true}}', not {value!r}.""")
+def _checked(name: str, value: Any) -> Any:
+    """One flag's value, unless it makes no sense whatever the others are."""
+    flag = "--" + name.replace("_", "-")
+    if name not in TYPES:
+        raise UserError(f"there is no flag {flag}. See --help.")
+    value = _as_type(flag, value, TYPES[name])
+    if name in POSITIVE and value is not None and not value > 0:
+        raise UserError(f"{flag} must be above 0, not {value}.")
+    if isinstance(value, int | float) and name != "pass_reward" and not 0 <= value < math.inf:
+        raise UserError(f"{flag} must be a finite number of at least 0, not {value}.")
+    limit = LIMITS.get(name, ANY_OTHER_LIMIT if isinstance(value, int) else math.inf)
+    if isinstance(value, int | float) and value > limit:
+        raise UserError(f"{flag} is over its limit of {limit:,}. Lower it.")
+    if name in ("chat_template_kwargs", "engine_args") and not _is_json_object(value):
+        raise UserError(f"""{flag} must be a JSON object, such as '{{"key": true}}', not {value!r}.""")
+    return value
+
+
+def _as_type(flag: str, value: Any, kind: Any) -> Any:
+    """A Python caller's value as the command line would give it."""
+    options = get_args(kind)
+    if NoneType in options:
+        return None if value is None else _as_type(flag, value, options[0])
+    if get_origin(kind) is Literal:
+        if value not in options:
+            raise UserError(f"{flag} is one of {', '.join(options)}, not {value!r}.")
+        return value
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if ... not in options and len(items) != len(options):
+            raise UserError(f"{flag} takes {len(options)} values, not {value!r}.")
+        return tuple(_as_type(flag, item, options[0]) for item in items)
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if kind is bool and isinstance(value, bool):
+        return value
+    if kind in (int, float) and isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    if kind is float and isinstance(value, Real) and not isinstance(value, bool):
+        return float(value)
+    raise UserError(f"{flag} must be of the type {kind.__name__}, not {type(value).__name__}.")
+
+
+def _check_together(config: Config) -> None:
     rules = {
-        "--data needs at least one source.": bool(config.data),
+        "--data needs at least one source, unless --eval-data has one.": bool(config.data or config.eval_data),
         "--top-p and --eval-top-p must be at most 1.": max(config.top_p, config.eval_top_p) <= 1,
         "--pass-rate takes a low and a high share from 0 to 1.": 0 <= config.pass_rate[0] <= config.pass_rate[1] <= 1,
         "--adam-betas must each be at least 0 and below 1.": all(0 <= beta < 1 for beta in config.adam_betas),
@@ -359,8 +414,6 @@ def check(config: Config) -> None:
         "--lora-alpha needs --lora-rank.": bool(config.lora_rank) or config.lora_alpha == Config.lora_alpha,
         "--expect-flat must be below 1.": (config.expect_flat or 0) < 1,
         "--dual-clip must be above 1.": config.dual_clip is None or config.dual_clip > 1,
-        "--gpus and --gpu describe another machine, so they need --plan.": config.plan
-        or not (config.gpus or config.gpu),
     }
     for message, holds in rules.items():
         if not holds:
@@ -369,6 +422,8 @@ def check(config: Config) -> None:
 
 def check_for_training(config: Config) -> None:
     """Refuse values that rollout.py accepts, but from which nothing can be learned."""
+    if not config.data:
+        raise UserError("--data needs at least one source.")
     if config.temperature < 0.01:
         raise UserError("training needs a --temperature of at least 0.01, so that a group's answers differ.")
     if config.replay:

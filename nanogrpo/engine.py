@@ -2,24 +2,17 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from math import ceil
 from typing import Any
 
 import torch
-from transformers import MODEL_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import Weights, parameter_shapes, windows_of
-from nanogrpo.layout import ALL_DRAFTS_UP_TO, ONE_DRAFT_UP_TO, PREFILL_TOKENS, Plan, Ranks
-from nanogrpo.planning.decoding import ADA
-from nanogrpo.planning.memory import kv_bytes_of
-from nanogrpo.policy import vllm_workarounds
+from nanogrpo.layout import ADA, ALL_DRAFTS_UP_TO, ONE_DRAFT_UP_TO, PREFILL_TOKENS, Plan, Ranks
+from nanogrpo.policy import vllm_workarounds as workarounds
 from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
-from nanogrpo.runtime.device import users_allocator_settings
 from nanogrpo.sample import Sample
 from nanogrpo.sampler import Output
 from nanogrpo.sync import complete
@@ -68,8 +61,10 @@ class VllmEngine:
             **_cheaper_decoding(plan, ranks.device),
         }
         tunable = {
-            "kv_cache_memory_bytes": most_kv_tokens * kv_bytes_of(architecture, plan, config),
-            "num_gpu_blocks_override": _blocks(architecture, kv_tokens, longest_sample, block_tokens),
+            "kv_cache_memory_bytes": most_kv_tokens * plan.kv_bytes,
+            "num_gpu_blocks_override": workarounds.cache_blocks_for(
+                architecture, kv_tokens, longest_sample, block_tokens
+            ),
             "gpu_memory_utilization": 0.5,  # with the KV size given, this is only the free memory that it insists on
             "max_num_seqs": plan.engine_max_samples,
             "max_num_batched_tokens": batch_tokens,
@@ -78,7 +73,8 @@ class VllmEngine:
             "seed": config.seed % 2**32,
             "disable_log_stats": True,
             "use_tqdm_on_load": False,
-            "disable_custom_all_reduce": "expandable_segments:True" in users_allocator_settings(),  # it would crash
+            # It would crash.
+            "disable_custom_all_reduce": "expandable_segments:True" in workarounds.users_allocator_settings(),
             # FlashInfer's all-reduce is reported to hang when several TP engines share a machine.
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
@@ -87,18 +83,20 @@ class VllmEngine:
             if is_fixed or name not in EngineArgs.__dataclass_fields__:
                 why = "nanogrpo depends on its own value" if is_fixed else "vLLM has no such option"
                 raise UserError(f"--engine-args cannot set {name}: {why}. Remove it.")
-        with _keeping_transformers_usable(architecture):
+        if self.gpu:
+            workarounds.quiet_graph_capture()
+        with workarounds.keeping_transformers_usable(architecture):
             self.engine: Any = LLMEngine.from_engine_args(EngineArgs(**fixed, **tunable | extra))
         # Requests go straight to the scheduler: vLLM's output processor would take half of a decode step's host time.
         self.core = self.engine.engine_core
-        _cache_only_at_block_ends(self.core.engine_core.scheduler.kv_cache_manager.coordinator, block_tokens)
-        [self.experts] = self.engine.apply_model(_unsplit_experts)
+        workarounds.cache_only_at_block_ends(self.core.engine_core.scheduler.kv_cache_manager.coordinator, block_tokens)
+        [self.experts] = self.engine.apply_model(workarounds.unsplit_experts)
         if plan.engine_weights:  # vLLM quantizes a layer once it has counted all of its pieces in
             self.experts = {}
         if not self.gpu:
-            self.engine.collective_rpc(vllm_workarounds.never_rewind_generators)
+            self.engine.collective_rpc(workarounds.never_rewind_generators)
             if plan.engine_tp > 1:
-                vllm_workarounds.unlink_shared_memory(ranks.engine_host)
+                workarounds.unlink_shared_memory(ranks.engine_host)
         if not plan.trainers:
             stored = StoredWeights(weight_files(config.model))
             self.load(stored.whole(architecture, device=ranks.device, dtype=getattr(torch, plan.dtype)))
@@ -145,10 +143,10 @@ class VllmEngine:
         if self.asleep:
             torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what torch has cached
             self.engine.wake_up(["weights"])
-        weights = _load_experts_whole(complete(weights, self.names), self.experts)
+        weights = workarounds.load_experts_whole(complete(weights, self.names), self.experts)
         self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.gpu:
-            self.engine.apply_model(vllm_workarounds.repack_weights)
+            self.engine.apply_model(workarounds.repack_weights)
         if self.asleep:
             torch.cuda.empty_cache()
             self.engine.wake_up(["kv_cache"])
@@ -168,27 +166,6 @@ class VllmEngine:
         self.core.shutdown()
         del self.engine, self.core, self.experts
         cleanup_dist_env_and_memory()
-
-
-def _blocks(architecture: PreTrainedConfig, kv_tokens: int, longest_sample: int, block_tokens: int) -> int:
-    """Where only some layers have a window, vLLM puts like layers into equal groups, and a block serves one group."""
-    kinds = Counter(windows_of(architecture)).values()
-    group = max(kinds) if max(kinds) < 1.5 * min(kinds) else min(kinds)
-    one_sample = sum(ceil(layers / group) for layers in kinds) * (ceil(longest_sample / block_tokens) + 1)
-    return max(kv_tokens * sum(kinds) // group // block_tokens, one_sample) + 2  # vLLM keeps one block to itself
-
-
-@contextmanager
-def _keeping_transformers_usable(architecture: PreTrainedConfig) -> Iterator[None]:
-    """For a family that it has no code for, vLLM alters transformers' own class, which the trainer builds too."""
-    decoder = MODEL_MAPPING[type(architecture)]
-    original = decoder.__init__
-    try:
-        yield
-    finally:
-        if decoder.__init__ is not original:
-            decoder.__init__ = original
-            decoder.do_not_compile = True  # vLLM's instance has a value of its own
 
 
 def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:
@@ -217,36 +194,3 @@ def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:
             ],
         }
     return options
-
-
-def _cache_only_at_block_ends(prefix_cache: Any, block_tokens: int) -> None:
-    """vLLM looks for newly filled blocks twice for each decoded token. A later look finds all that it missed."""
-    cache_blocks = prefix_cache.cache_blocks
-
-    def when_due(request: Any, tokens: int) -> None:
-        if tokens % block_tokens == 0 or tokens <= request.num_prompt_tokens:
-            cache_blocks(request, tokens)
-
-    prefix_cache.cache_blocks = when_due
-
-
-def _load_experts_whole(weights: Weights, experts: dict[str, Any]) -> Weights:
-    """Pass on all weights but the experts'. vLLM would load those an expert at a time, which takes seconds."""
-    for name, tensor in weights:
-        module_name, _, kind = name.rpartition(".")
-        if module := experts.get(module_name):
-            parameter_name = "w13_weight" if kind == "gate_up_proj" else "w2_weight"
-            shard_ids = ["w1", "w3"] if kind == "gate_up_proj" else ["w2"]
-            for shard_id, shard in zip(shard_ids, tensor.chunk(len(shard_ids), dim=1)):
-                parameter = getattr(module, parameter_name)  # during a reload, a placeholder that collects its parts
-                parameter.weight_loader(parameter, shard, parameter_name, shard_id=shard_id, expert_id=0)
-            del shard
-        else:
-            yield name, tensor
-        del tensor
-
-
-def _unsplit_experts(model: Any) -> dict[str, Any]:
-    """By transformers' name, the modules that hold all of a layer's experts. Under vLLM's own EP none does."""
-    modules = (module for module in model.modules() if type(module).__name__ == "RoutedExperts")
-    return {module.layer_name: module for module in modules if not module.moe_config.moe_parallel_config.use_ep}

@@ -1,22 +1,128 @@
-"""Turn a checkpoint into a model that transformers and vLLM load: python -m nanogrpo.export CHECKPOINT FOLDER"""
+"""Folders that transformers, peft and vLLM load. From a checkpoint: python -m nanogrpo.export CHECKPOINT FOLDER"""
 
-from collections.abc import Iterator
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import tyro
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
+from nanogrpo.checkpoint import describe_lora, flush, read_manifest, verify, weight_checksums
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
 from nanogrpo.families import Weights
-from nanogrpo.output.outdir import read_manifest
+from nanogrpo.output.terminal import say
 from nanogrpo.policy import pretrained
-from nanogrpo.policy.lora import Lora
-from nanogrpo.runtime.checkpoint import verify
-from nanogrpo.runtime.model_files import write_adapter, write_model
+from nanogrpo.policy.lora import Lora, is_adapter
+from nanogrpo.policy.weights import as_stored, gather, whole
+from nanogrpo.trainer import Trainer
+
+FILE_BYTES = 2**31  # all that the host holds at a time
+
+
+def ending(config: Config, step: int) -> dict[str, Any]:
+    """model/nanogrpo.json: where the run ended, and how long it was asked to be."""
+    return {"step": step, "steps": config.steps, "epochs": config.epochs}
+
+
+def export_policy(trainer: Trainer, target: Path, step: int, small_files: dict[str, bytes]) -> None:
+    """All trainers gather, and rank 0 writes. Under LoRA, adapter/ is written beside it."""
+    device = trainer.ranks.device
+    dtype = getattr(torch, trainer.plan.dtype)
+
+    def paced() -> Iterator[tuple[str, Tensor]]:
+        dist.barrier(trainer.ranks.trainers_host)
+        for item in gather(trainer.policy, device, dtype):
+            yield item
+            dist.barrier(trainer.ranks.trainers_host)  # the others wait for the disk here, and not inside NCCL
+
+    if trainer.policy.lora:  # first, since the model's folder marks a run as finished
+        shards = (pair for pair in trainer.policy.named_parameters() if is_adapter(pair[0]))
+        adapters = {name: tensor.cpu() for name, tensor in whole(shards, device, dtype)}
+        if trainer.ranks.rank == 0:
+            write_adapter(adapters, describe_lora(trainer.config), target.with_name("adapter"))
+    weights = paced()
+    if trainer.ranks.rank == 0:
+        write_model(weights, small_files, target, trainer.plan.dtype, ending(trainer.config, step))
+    for _ in weights:
+        pass
+
+
+def write_model(
+    weights: Iterable[tuple[str, Tensor]],
+    small_files: dict[str, bytes],
+    target: Path,
+    dtype: str,
+    note: dict[str, Any],
+) -> None:
+    with _replacing(target) as partial:
+        _write_weights(weights, partial)
+        for name, content in small_files.items():
+            (partial / name).write_bytes(content)
+        config = json.loads((partial / "config.json").read_bytes())
+        config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype)
+        config.pop("transformers_weights", None)  # it names the source's file
+        (partial / "config.json").write_text(json.dumps(config, indent=2))
+        (partial / "nanogrpo.json").write_text(json.dumps(note))
+
+
+def write_adapter(adapters: dict[str, Tensor], described: dict[str, Any], target: Path) -> None:
+    """In peft's format. `described` is as in a checkpoint's manifest."""
+    config = Lora(described["rank"], described["alpha"]).peft_config(described["base"], described["commit"], adapters)
+    named = {f"base_model.model.{name}.weight": tensor.contiguous() for name, tensor in adapters.items()}
+    with _replacing(target) as partial:
+        save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
+        (partial / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A folder to fill. An older `target` moves aside: it may hold the user's files, or be a LoRA run's base."""
+    partial = target.with_name(f"{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for path in partial.iterdir():
+            flush(path)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UserError(f"cannot write {target}: {error}. Make room, and run the same command.") from error
+    if target.exists():
+        names = (target.with_name(f"{target.name}.old-{number}") for number in count(1))
+        aside = target.rename(next(name for name in names if not name.exists()))
+        say(f"the earlier {target.name}/ is now {aside}")
+    partial.rename(target)
+
+
+def _write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    files: dict[str, str] = {}
+    held: dict[str, Tensor] = {}
+    number = size = total = 0
+    for name, tensor in weights:
+        if held and size + tensor.nbytes > FILE_BYTES:
+            save_file(held, folder / f"model-{number:05d}.safetensors", {"format": "pt"})
+            held = {}
+            number += 1
+            size = 0
+        size += tensor.nbytes
+        total += tensor.nbytes
+        for part, matrix in as_stored(name, tensor):
+            held[part] = matrix.to("cpu", copy=True)
+            files[part] = f"model-{number:05d}.safetensors"
+    save_file(held, folder / (f"model-{number:05d}.safetensors" if number else "model.safetensors"), {"format": "pt"})
+    if number:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def export(
@@ -58,15 +164,18 @@ def export(
     if manifest.lora and adapter:
         write_adapter(dict(weights()), manifest.lora | ({"base": model, "commit": None} if model else {}), folder)
     else:
-        whole = _merged(dict(weights()), manifest.lora, model, dtype) if manifest.lora else weights()
-        write_model(whole, str(checkpoint), folder, dtype, {"step": manifest.step})
+        weights_to_write = _merged(dict(weights()), manifest.lora, model, dtype) if manifest.lora else weights()
+        write_model(
+            weights_to_write, pretrained.read_small_files(str(checkpoint)), folder, dtype, {"step": manifest.step}
+        )
 
 
 def _merged(adapters: dict[str, Tensor], described: dict[str, Any], moved_to: str | None, dtype: str) -> Weights:
     base = moved_to or described["base"]
     if described["commit"] and not moved_to:
         pretrained.COMMITS[base] = described["commit"]
-    if pretrained.fingerprint(base) != described["fingerprint"]:
+    is_same = pretrained.fingerprint(base) == described["fingerprint"]
+    if not is_same or ("checksums" in described and weight_checksums(base) != described["checksums"]):
         raise UserError(f"{base} is not the model that these adapters were trained on. Name that one with --model.")
     architecture = pretrained.read_architecture(Config(model=base, max_prompt_tokens=1, max_new_tokens=1))
     stored = pretrained.StoredWeights(pretrained.weight_files(base))

@@ -12,6 +12,7 @@ HEAD_CHUNK_TOKENS = 512  # rows of logits that exist at a time
 FUSED_HEAD_CHUNK_TOKENS = 2048  # the same on a GPU, where a row needs no temporaries
 PREFILL_TOKENS = 8192  # in one forward of an engine
 SYNC_BUCKET_BYTES = 2**27
+ADA = 8.9  # the first compute capability with fp8 arithmetic
 # With more samples, checking drafts costs more arithmetic than it saves reading. These are estimates.
 ALL_DRAFTS_UP_TO = 64
 ONE_DRAFT_UP_TO = 160
@@ -36,6 +37,7 @@ class Plan:
     rollout_kv_tokens: int  # of one engine on rollout ranks
     lender_kv_tokens: int  # of one engine on train ranks
     engine_max_samples: int  # decoded together by one engine
+    kv_bytes: int  # of a token in an engine's cache, on each of its GPUs
     keep_attention: bool = False  # a recomputed layer keeps attention's output
     keep_dispatch: bool = False  # under EP, a recomputed layer keeps the tokens that its experts were sent
     kv_dtype: str | None = None  # "fp8", or None for `dtype`
@@ -92,8 +94,8 @@ class Ranks:
     saving_host: dist.ProcessGroup  # used from the checkpoint thread alone
     engine_host: dist.ProcessGroup  # the ranks of this rank's engine
     # Second groups of the ranks of dense["fsdp"] and of `trainers`, in which FSDP can move vectors apart from matrices.
-    layer_vectors: dist.ProcessGroup | None = None
-    root_vectors: dist.ProcessGroup | None = None
+    layer_vectors: dist.ProcessGroup
+    root_vectors: dist.ProcessGroup
 
 
 def build_ranks(plan: Plan, device: torch.device) -> Ranks:

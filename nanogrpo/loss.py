@@ -25,9 +25,14 @@ from nanogrpo.errors import UserError
 from nanogrpo.sample import Sample
 
 
+def limited(rewards: list[float], config: Config) -> NDArray:
+    limit = config.reward_clip or np.inf
+    return np.clip(rewards, -limit, limit)
+
+
 def select(rewards: list[float], config: Config) -> str:
     """Returns "kept", or the reason to drop the group. A dropped group is replaced by one for the next prompt."""
-    if min(rewards) == max(rewards) and not config.keep_flat_groups:
+    if np.ptp(limited(rewards, config)) == 0 and not config.keep_flat_groups:
         return "flat"
     lowest, highest = config.pass_rate
     pass_rate = sum(reward >= config.pass_reward for reward in rewards) / len(rewards)
@@ -43,14 +48,13 @@ def group_advantages(rewards: NDArray, lengths: NDArray, config: Config) -> NDAr
     return centered
 
 
-def advantages(groups: list[list[float]], config: Config, lengths: list[list[int]] | None = None) -> NDArray:
-    """One for each sample of a batch, from the rewards and response lengths of each group."""
-    reward_limit = config.reward_clip or np.inf
+def advantages(groups: list[list[Sample]], config: Config) -> NDArray:
+    """One for each sample of a batch."""
     by_group = []
-    for index, group in enumerate(groups):
-        rewards = np.clip(group, -reward_limit, reward_limit)
-        group_lengths = np.array(lengths[index]) if lengths else np.ones(len(group))
-        by_group.append(group_advantages(rewards, group_lengths, config))
+    for group in groups:
+        rewards = limited([sample.reward for sample in group], config)
+        lengths = np.array([sample.drawn_length for sample in group])
+        by_group.append(group_advantages(rewards, lengths, config))
     result = np.concatenate(by_group)
     if config.whiten_advantages and result.any():  # their mean is 0 already
         result /= result.std(ddof=1) + 1e-6
@@ -78,8 +82,10 @@ class Tokens:
     advantages: Tensor  # of the token's sample
     sample_log_ratio: Tensor  # the mean of logprobs - old_logprobs over the token's sample; no gradient
     sample_weight: Tensor  # times this, a token's loss is averaged within its sample first, whatever --loss-mean is
-    rewards: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the token's sample
-    samples: Tensor = field(default_factory=lambda: torch.zeros(0))  # the token's sample, counted from 0
+    rewards: Tensor  # of the token's sample
+    reward_parts: dict[str, Tensor]  # likewise, by function; NaN where a function did not score it
+    per_token: dict[str, Tensor]  # the samples' named arrays, each [tokens, ...]; 0 where a sample lacks one
+    samples: Tensor  # the token's sample, counted from 0
     metrics: dict[str, Tensor] = field(default_factory=dict)  # the mean of what a loss puts here is logged as loss/NAME
 
     def sample_sum(self, values: Tensor) -> Tensor:

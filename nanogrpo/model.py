@@ -12,7 +12,6 @@ from nanogrpo import attention
 from nanogrpo.families import REPLACED_ATTENTION, empty_model, give_memory, logit_divisor, windows_of
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.packing import PackedRow
-from nanogrpo.parallel import shard_policy, split_layers
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.kernels import Kernels
 from nanogrpo.policy.layers import Attention, fast_mlp, fast_norm
@@ -63,6 +62,16 @@ class Policy(nn.Module):
         logprobs, entropy = self.kernels.head(hidden, self.lm_head.weight, targets, temperature)
         return logprobs[: len(row.picks)].clone(), entropy[: len(row.picks)].clone()
 
+    def recompute(self, plan: Plan) -> None:
+        """The first layers save only their input and what the plan keeps, and run again in the backward."""
+        for layer in self.model.layers[: plan.recompute_layers]:
+            layer.kept.names = ["routes", "ends", "remote routes", "dispatched weights"]  # a few bytes a token
+            if plan.keep_attention:
+                layer.kept.names.append("attention")
+            if plan.keep_dispatch:
+                layer.kept.names.append("dispatched tokens")
+            layer.forward = recomputed(layer.forward, layer.kept)
+
     def materialize(self, offload: bool) -> None:
         """Give each shard memory, still unfilled."""
         give_memory(self, parameters="cpu" if offload else self.ranks.device, buffers=self.ranks.device)
@@ -74,29 +83,3 @@ class Policy(nn.Module):
         """FSDP keeps some after a forward with no backward, and they would go stale. Its `reshard` is not recursive."""
         for module in self.sharded_modules():
             module.reshard()
-
-
-def build_policy(
-    architecture: PreTrainedConfig,
-    plan: Plan,
-    kernels: Kernels,
-    ranks: Ranks,
-    frozen: bool = False,
-    lora: Lora | None = None,
-) -> Policy:
-    """A sharded policy with no memory yet. Frozen weights need no fp32 masters."""
-    trains_all = not (frozen or lora)
-    policy = Policy(architecture, kernels, ranks, torch.float32 if trains_all else getattr(torch, plan.dtype))
-    policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
-    for layer in policy.model.layers[: plan.recompute_layers]:
-        layer.kept.names = ["routes", "ends", "remote routes", "dispatched weights"]  # these are a few bytes a token
-        if plan.keep_attention:
-            layer.kept.names.append("attention")
-        if plan.keep_dispatch:
-            layer.kept.names.append("dispatched tokens")
-        layer.forward = recomputed(layer.forward, layer.kept)
-    split_layers(policy, plan, ranks)
-    if lora:
-        lora.attach(policy)
-    shard_policy(policy, plan, ranks, frozen)
-    return policy

@@ -1,7 +1,7 @@
-"""The queues between the coordinator and the ranks, served by a multiprocessing manager so that they cross machines.
+"""The messages between the coordinator and the ranks, and their queues. Each queue keeps its order.
 
-Only a client that holds the job's random key gets to send anything. Messages hold lists and arrays, never tensors,
-which would travel as shared memory.
+A multiprocessing manager serves the queues, so that they cross machines. Only a client that holds the job's random key
+gets to send anything. Messages hold lists and arrays, never tensors, which would travel as shared memory.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from multiprocessing.managers import BaseManager
 from typing import Any, NoReturn
 
 from nanogrpo.errors import UserError, leave, say_error
-from nanogrpo.sample import Batch, Sample
+from nanogrpo.sample import ReplicaBatch, Sample
 
 # From the coordinator to an engine's first rank, which relays them to its TP peers.
 
@@ -38,9 +38,7 @@ class Wake:
 
 @dataclass
 class Train:
-    """To trainers: hand back what you hold, and train."""
-
-    batch: Batch | None  # only rank 0's copy has it, and rank 0 shares it
+    """To trainers: hand back what you hold. While the engine goes to sleep, each is sent its ReplicaBatch."""
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Progress:
 
 
 @dataclass
-class Learning:
+class Training:
     """How far the trainers are with their batch, in micro-batches."""
 
     done: int
@@ -173,7 +171,6 @@ class Post:
         self.inbox: queue.SimpleQueue[tuple[int, float, Any]] = queue.SimpleQueue()  # rank, time, message
         self.outboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(ranks)]
         self.listening: set[int] = set()
-        self.responses: dict[int, Any] = {}  # of the batch in training; see remote.py
         self.client = threading.local()  # the manager serves each connection from a thread of its own
 
     def put(self, rank: int, messages: list[tuple[float, Any]]) -> None:
@@ -186,15 +183,12 @@ class Post:
         self.listening.add(rank)
         return drain(self.outboxes[rank], None)
 
-    def response(self, id: int) -> Any:
-        return self.responses[id]
-
     def serve(self, host: str | None) -> Address:
         """Listen on loopback, or on every interface if other machines reach this one as `host`."""
 
         class Manager(BaseManager): ...
 
-        Manager.register("post", lambda: self, exposed=("put", "get", "response"))
+        Manager.register("post", lambda: self, exposed=("put", "get"))
         key = secrets.token_bytes(32)
         server: Any = Manager(("" if host else "127.0.0.1", 0), key).get_server()
         serve_client = server.serve_client
@@ -214,7 +208,7 @@ class Post:
 class Link:
     """A rank's end. Threads do the sending and receiving, so a decode step never waits for a socket."""
 
-    def __init__(self, address: Address, rank: int, stall_timeout: float, owns_process: bool = True) -> None:
+    def __init__(self, address: Address, rank: int, stall_timeout: float, owns_process: bool) -> None:
         """When the job fails it ends this process, or if it does not own that, raises at the rank's next call."""
 
         class Manager(BaseManager): ...
@@ -228,6 +222,7 @@ class Link:
         self.owns_process = owns_process
         self.error: str | None = None
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.batches: queue.SimpleQueue[Any] = queue.SimpleQueue()  # apart, since no engine's peer is to be told them
         self.outbox: queue.SimpleQueue[tuple[float, Any]] = queue.SimpleQueue()
         self.current_phase = "starting"
         self.progressed_at = time.monotonic()
@@ -249,9 +244,10 @@ class Link:
         self.raise_if_failed()
         return message
 
-    def fetch(self, id: int) -> Any:
-        """A response of the batch in training. Unlike all else, this waits for the coordinator."""
-        return self.post.response(id)
+    def receive_batch(self) -> ReplicaBatch:
+        batch = self.batches.get()
+        self.raise_if_failed()
+        return batch
 
     def raise_if_failed(self) -> None:
         if self.error:
@@ -283,7 +279,8 @@ class Link:
                 say_error(error)
             leave(1)
         self.error = self.error or error
-        self.inbox.put(Exit(1, error))  # wakes a rank that waits for a command
+        for waited_on in self.inbox, self.batches:
+            waited_on.put(Exit(1, error))
         raise SystemExit  # ends only the thread that found the fault
 
     def _send(self) -> None:
@@ -305,6 +302,8 @@ class Link:
                 if isinstance(message, Pulse):
                     self.pulse_at = time.monotonic()
                     self.stopping = message.stopping
+                elif isinstance(message, ReplicaBatch):
+                    self.batches.put(message)
                 elif isinstance(message, Exit) and message.error:
                     self._give_up(message.error, say=self.rank > 0)  # on rank 0's machine it has been said
                 else:

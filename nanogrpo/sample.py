@@ -56,6 +56,9 @@ class Sample:
     finished: bool = False  # it ended with an EOS token or a stop string, and was not cut off
     reward: float = 0.0
     inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of response tokens that a tool added
+    reward_parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
+    # Each has a row for every token that the model drew. They reach loss.py under their names.
+    per_token: dict[str, NDArray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.prompt_tokens) + len(self.response_tokens)
@@ -125,3 +128,34 @@ class Batch:
     step: int  # counted from 1; training on it turns weight version step - 1 into version step
     last_step: int
     groups: list[list[Sample]]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The samples of one forward and backward of a replica. It may have none."""
+
+    samples: list[Sample]
+    repeats: list[int]  # for each, how many of its first tokens it shares with the one before
+    advantages: list[float]
+    counted: list[bool]  # from loss.counts
+    learns: bool  # False if its samples are not expected to have a gradient. The backward then runs only if they do.
+    forward_flops: float  # of all replicas together
+    backward_flops: float
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """What one optimizer step learns from."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int  # response tokens that count, on all replicas together
+    samples: int
+
+
+@dataclass(frozen=True)
+class ReplicaBatch:
+    """One data-parallel replica's part of a Batch. All have the same number of micro-batches."""
+
+    step: int
+    last_step: int
+    minibatches: list[Minibatch]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
 from nanogrpo.queues import Command, Generate, Link, Load, Progress, Stop, Train, Wake
-from nanogrpo.sample import Batch, Sample
+from nanogrpo.sample import ReplicaBatch, Sample
 
 
 class Output(NamedTuple):
@@ -23,9 +23,12 @@ class Output(NamedTuple):
     tokens: Sequence[int]  # new since the request's last output
     logprobs: Sequence[float]
     done: bool
+    per_token: dict[str, Sequence[Any]] | None = None  # further named values, each with a row for every new token
 
 
 class Engine(Protocol):
+    """What the sampler asks of vLLM (engine.py), or of transformers where there is no vLLM."""
+
     def submit(self, request: int, sample: Sample, seed: int) -> None:
         """Continue the sample from the tokens that it has."""
 
@@ -40,6 +43,9 @@ class Engine(Protocol):
 
     def sleep(self) -> None:
         """Drop every request, and give up the memory of weights and KV cache."""
+
+    def close(self) -> None:
+        """Free what would outlive the job, for a process that goes on to another."""
 
 
 SPARE_TOKENS = 4  # a character has up to four bytes, and the tokens looked at may begin inside one
@@ -76,6 +82,7 @@ class Running:
     sample: Sample  # as it was submitted
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    per_token: dict[str, list[Any]] = field(default_factory=dict)
 
 
 class Sampler:
@@ -87,7 +94,7 @@ class Sampler:
         ranks: Ranks,
         seed: int,
         eos_ids: list[int],
-        stops: StopStrings | None = None,
+        stops: StopStrings | None,
     ) -> None:
         self.engine = engine
         self.weights = weights
@@ -105,7 +112,7 @@ class Sampler:
         self.awake = False
         self.finished = False  # the run reached its end, and was not interrupted
 
-    def generate_until_batch(self) -> Batch | None:
+    def generate_until_batch(self) -> ReplicaBatch | None:
         """Returns None when the run stops. No batch ever comes to a rollout rank."""
         while True:
             if not self.commands:
@@ -120,10 +127,10 @@ class Sampler:
                     self.link.enter("waking" if isinstance(command, Wake) else "syncing")
                     self.engine.load(self.weights())
                     self.awake = True
-                case Train(batch):
+                case Train():
                     self.hand_back()
                     self.link.enter("training")
-                    return share(batch, self.ranks.trainers_host)
+                    return self.link.receive_batch()
                 case Stop(finished):
                     self.finished = finished
                     self.hand_back()
@@ -154,10 +161,12 @@ class Sampler:
         assert self.engine
         self.link.enter("generating")
         outputs = self.engine.step()
-        for request, tokens, logprobs, done in outputs:
+        for request, tokens, logprobs, done, per_token in outputs:
             if running := self.running.get(request):
                 running.tokens += tokens
                 running.logprobs += logprobs
+                for name, rows in per_token.items() if per_token else ():
+                    running.per_token.setdefault(name, []).extend(rows)
                 self.news.tokens += len(tokens)
                 if self.stops and (end := self.stops.end(running.sample, running.tokens, new=len(tokens))):
                     del running.tokens[end:], running.logprobs[end:]
@@ -183,10 +192,15 @@ class Sampler:
 
     def collect(self, request: int) -> Sample:
         running = self.running.pop(request)
+        per_token = dict(running.sample.per_token)
+        for name, rows in running.per_token.items():
+            new = np.array(rows[: len(running.tokens)])  # a stop string may have cut the tokens short
+            per_token[name] = np.concatenate([per_token.get(name, new[:0]), new])
         return replace(
             running.sample,
             response_tokens=np.append(running.sample.response_tokens, np.array(running.tokens, np.int32)),
             logprobs=np.append(running.sample.logprobs, np.array(running.logprobs, np.float32)),
+            per_token=per_token,
             finished=bool(running.tokens) and running.tokens[-1] in self.eos_ids,
         )
 

@@ -67,7 +67,8 @@ class Scheduler:
         self.next_position = cursor
         self.evaluated = -1  # the last version whose evaluation was opened
         self.live: dict[int, Group] = {}  # admitted, and neither dropped nor taken; oldest first
-        self.batch: list[Group] = []  # the last one taken
+        self.batch = Batch(step, last_step, [])  # the last one taken
+        self.groups: list[Group] = []  # its prompts and scores too
         self.unscored: dict[int, Group] = {}  # by sample id
         self.with_tools: dict[int, int] = {}  # sample id: the engine that drew its last turn
         self.open_evaluation = 0  # groups still to be scored
@@ -116,6 +117,7 @@ class Scheduler:
         group = self.unscored.pop(id)
         group.scores[id] = score
         group.samples[id].reward = score.reward or 0.0
+        group.samples[id].reward_parts = score.parts
         if len(group.scores) < len(group.samples):
             return None
         outcome = self.judge(group)
@@ -179,6 +181,10 @@ class Scheduler:
         """Start nothing more, and send Stop as soon as the trainers are free."""
         self.stopping = True
 
+    def finish(self) -> None:
+        """Take no further batch, and end as after the last step."""
+        self.last_step = self.taken
+
     def skip_evaluation(self) -> None:
         """A resumed run may have evaluated its first version already."""
         self.evaluated = self.version
@@ -189,7 +195,7 @@ class Scheduler:
             self.admit()
             if not self.training and self.exhausted:
                 self.evaluate()
-            if not self.training and not self.open_evaluation and self.batch_is_ready:
+            if not self.training and not self.open_evaluation and not self.exhausted and self.batch_is_ready:
                 self.take_batch()
             self.serve()
         finished = self.exhausted and not self.open_evaluation and not self.stopping
@@ -264,17 +270,17 @@ class Scheduler:
         return group
 
     def take_batch(self) -> None:
-        self.batch = self.next_batch
-        for position in list(islice(self.live, len(self.batch))):
+        self.groups = self.next_batch
+        for position in list(islice(self.live, len(self.groups))):
             del self.live[position]
             self.cursor = position + 1
         self.taken += 1
         self.training = True
-        batch = Batch(self.taken, self.expected_last_step, [list(group.samples.values()) for group in self.batch])
+        self.batch = Batch(self.taken, self.expected_last_step, [list(group.samples.values()) for group in self.groups])
         for engine in self.engines.values():
             if engine.lender:
                 engine.awake = False
-                self.outbox.append((engine.rank, Train(batch if engine.rank == 0 else None)))
+                self.outbox.append((engine.rank, Train()))
 
     def serve(self) -> None:
         """Hand waiting work to the engines, the least busy first."""

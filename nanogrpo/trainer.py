@@ -1,25 +1,24 @@
-"""One training step on a sharded policy. Every trainer calls each method, with the same batch."""
+"""One training step on a sharded policy. Every trainer calls each method, with its replica's part of the batch."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedConfig
 
 from nanogrpo import loss
 from nanogrpo.config import Config
-from nanogrpo.layout import Plan, Ranks
-from nanogrpo.model import Policy, build_policy
-from nanogrpo.packing import MicroBatch, Minibatch, WholeSamples, split
-from nanogrpo.policy.kernels import choose_kernels
-from nanogrpo.policy.lora import Lora
-from nanogrpo.policy.pretrained import weight_files
-from nanogrpo.policy.weights import load_shards
-from nanogrpo.sample import Batch
+from nanogrpo.layout import Plan
+from nanogrpo.model import Policy
+from nanogrpo.packing import PackedRow, pack
+from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch
+
+KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
 
 
 class Trainer:
@@ -29,105 +28,137 @@ class Trainer:
         self.policy = policy
         self.reference = policy.lora.base_of(policy) if policy.lora and config.kl_coef else reference
         self.ranks = policy.ranks
+        self.row_group = policy.ranks.replicas.get_group("row")
         self.optimizer = build_optimizer(policy, config)
         self.has_gradient = False  # a backward has run since the last update
         # Of the step under way:
-        self.progress = (0, 0)  # micro-batches done, and in all
+        self.flops = 0.0
         self.sums: dict[str, Tensor] = {}
         self.counts: dict[str, int] = defaultdict(int)  # how many values each sum has
 
-    def step(self, batch: Batch, keep_going: Callable[[], bool] = lambda: True) -> dict[str, float] | None:
+    def step(self, batch: ReplicaBatch, keep_going: KeepGoing = lambda done, total: True) -> dict[str, float] | None:
         """Train on a batch and return its metrics. Returns None, with no weight changed, if `keep_going` says no."""
         lr = learning_rate(self.config, batch.step, batch.last_step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        minibatches = self.split(batch)
-        micro_batches = [micro for minibatch in minibatches for micro in minibatch.micro_batches]
-        self.progress = (0, len(micro_batches))
+        micro_batches = [micro for minibatch in batch.minibatches for micro in minibatch.micro_batches]
+        self.flops = 0.0
         self.sums.clear()
         self.counts.clear()
 
         # The first minibatch meets the weights of the step's start. The others need their log-probs from now.
-        for micro in micro_batches[len(minibatches[0].micro_batches) :]:
-            if not keep_going():
+        old_logprobs: list[Tensor | None] = [None] * len(batch.minibatches[0].micro_batches)
+        for micro in micro_batches[len(old_logprobs) :]:
+            if not keep_going(0, len(micro_batches)):
                 self.policy.drop_gathered_weights()
                 return None
             with torch.no_grad():
-                micro.old_logprobs, _ = self.policy(micro.row, self.config.temperature)
+                old_logprobs.append(self.policy(self.pack(micro), self.config.temperature)[0])
 
         norms: list[float] = []
-        for minibatch in minibatches:
+        done = 0
+        for minibatch in batch.minibatches:
             for micro in minibatch.micro_batches:
-                if not keep_going() and not norms:
+                if not keep_going(done, len(micro_batches)) and not norms:
                     self.policy.drop_gathered_weights()
                     return None
-                self.forward_backward(micro, minibatch, last=micro is minibatch.micro_batches[-1])
-                self.progress = (self.progress[0] + 1, len(micro_batches))
+                self.forward_backward(micro, minibatch, old_logprobs[done])
+                done += 1
             norms.append(self.update())
-        return {"lr": lr, "flops": sum(micro.flops for micro in micro_batches), **self.metrics(batch, norms)}
+        return {"lr": lr, "flops": self.flops, **self.metrics(norms)}
 
-    def split(self, batch: Batch) -> list[Minibatch]:
-        return split(batch, self.config, self.plan, self.policy.model.config, self.ranks)
+    def pack(self, micro: MicroBatch) -> PackedRow:
+        cp_rank = self.ranks.rows.get_local_rank("cp")
+        tp_rank = self.ranks.rows.get_local_rank("tp")
+        return pack(micro.samples, micro.repeats, self.plan.cp, cp_rank, self.plan.tp, tp_rank, self.ranks.device)
 
-    def forward_backward(self, micro: MicroBatch, minibatch: Minibatch, last: bool) -> None:
-        """Add a micro-batch's gradient to the policy's."""
+    def forward_backward(self, micro: MicroBatch, minibatch: Minibatch, old_logprobs: Tensor | None) -> None:
+        """Add a micro-batch's gradient to the policy's. With no `old_logprobs`, the weights are the step's first."""
+        is_last = micro is minibatch.micro_batches[-1]
         if self.plan.reduce_once:
             root = self.policy.sharded_modules()[0]
-            root.set_requires_gradient_sync(last)
-            root.set_reshard_after_backward(last)
+            root.set_requires_gradient_sync(is_last)
+            root.set_reshard_after_backward(is_last)
+        row = self.pack(micro)
         with torch.no_grad():
-            reference_logprobs = self.reference(micro.row, self.config.temperature)[0] if self.reference else None
-        logprobs, entropy = self.policy(micro.row, self.config.temperature)
+            reference = [self.reference(row, self.config.temperature)[0]] if self.reference else []
+        logprobs, entropy = self.policy(row, self.config.temperature)
+        self.flops += micro.forward_flops
         if self.policy.expert_counts is not None:
             self.sums["experts"] = self.sums.get("experts", 0) + self.policy.expert_counts.float()
 
         gradients = [(logprobs, torch.zeros_like(logprobs))]  # a replica may have no sample, and must still take part
-        if len(micro.lengths):
-            gradients = self.loss_gradients(micro, minibatch, logprobs, entropy, reference_logprobs) or gradients
+        if micro.samples:
+            own_values = [logprobs, entropy, logprobs if old_logprobs is None else old_logprobs, *reference]
+            tokens = self.run_loss(micro, minibatch, *self.whole_samples(own_values, row, micro))
+            outputs = (logprobs, tokens.logprobs.grad), (entropy, tokens.entropy.grad)
+            gradients = [(output, grad[row.places]) for output, grad in outputs if grad is not None] or gradients
         if not micro.learns:
-            must_reduce = last and self.has_gradient and self.plan.reduce_once
+            must_reduce = is_last and self.has_gradient and self.plan.reduce_once
             if not (must_reduce or self.any_nonzero([gradient for _, gradient in gradients])):
                 return
-            micro.flops += micro.backward_flops
         torch.autograd.backward(*zip(*gradients))
+        self.flops += micro.backward_flops
         self.has_gradient = True
 
-    def loss_gradients(
-        self, micro: MicroBatch, minibatch: Minibatch, logprobs: Tensor, entropy: Tensor, reference: Tensor | None
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Run loss.py on whole samples. Returns those of the policy's outputs that it used, each with its gradient."""
-        row_group = self.ranks.replicas.get_group("row")
-        whole = WholeSamples(micro.row, row_group)
-        old_logprobs = logprobs if micro.old_logprobs is None else micro.old_logprobs
-        own_values = [logprobs, entropy, old_logprobs, micro.row.sampler_logprobs]
-        if reference is not None:
-            own_values.append(reference)
-        all_logprobs, all_entropy, all_old, all_sampler, *all_reference = whole.gather(own_values)
+    def whole_samples(self, own_values: list[Tensor], row: PackedRow, micro: MicroBatch) -> list[Tensor]:
+        """Under CP and TP a rank holds only some of a sample's tokens. Each gets them all, with no history."""
+        own = torch.stack([value.detach() for value in own_values])
+        tokens = sum(sample.drawn_length for sample in micro.samples)
+        whole = own.new_zeros(len(own), tokens).index_copy_(1, row.places, own)
+        if self.row_group.size() > 1:
+            dist.all_reduce(whole, group=self.row_group)
+        return [value.clone() for value in whole]
 
-        # These are all for each sample. `owners` picks one for each token.
-        samples = max(minibatch.samples, 1)
-        weights = loss.mean_weights(micro.lengths, max(minibatch.tokens, 1), samples, self.config)
-        log_ratios = torch.zeros_like(weights).index_add(0, whole.owners, all_logprobs - all_old) / micro.lengths
-        rewards = torch.zeros_like(weights) if micro.rewards is None else micro.rewards
+    def run_loss(
+        self,
+        micro: MicroBatch,
+        minibatch: Minibatch,
+        logprobs: Tensor,
+        entropy: Tensor,
+        old_logprobs: Tensor,
+        reference_logprobs: Tensor | None = None,
+    ) -> loss.Tokens:
+        """Run loss.py on whole samples. Their log-probs and entropy are left with its gradients."""
+
+        def on_device(values: ArrayLike, dtype: DTypeLike = None) -> Tensor:
+            return torch.from_numpy(np.asarray(values, dtype)).to(self.ranks.device, non_blocking=True)
+
+        def by_token(values: list[float]) -> Tensor:
+            return on_device(values, np.float32)[owners]
+
+        samples = micro.samples
+        drawn = [sample.drawn_length for sample in samples]
+        owners = on_device(np.arange(len(samples)).repeat(drawn))  # each token's sample
+        lengths = on_device(drawn, np.float32)
+        counted_samples = max(minibatch.samples, 1)
+        weights = loss.mean_weights(lengths, max(minibatch.tokens, 1), counted_samples, self.config)
+        log_ratios = torch.zeros_like(weights).index_add(0, owners, logprobs - old_logprobs) / lengths
         tokens = loss.Tokens(
-            logprobs=all_logprobs.requires_grad_(),
-            entropy=all_entropy.requires_grad_(),
-            old_logprobs=all_old,
-            sampler_logprobs=all_sampler,
-            reference_logprobs=all_reference[0] if all_reference else None,
-            advantages=micro.advantages[whole.owners],
-            sample_log_ratio=log_ratios[whole.owners],
-            sample_weight=(1 / (samples * micro.lengths * weights))[whole.owners],
-            rewards=rewards[whole.owners],
-            samples=whole.owners,
+            logprobs=logprobs.requires_grad_(),
+            entropy=entropy.requires_grad_(),
+            old_logprobs=old_logprobs,
+            sampler_logprobs=on_device(np.concatenate([one.logprobs[one.loss_mask] for one in samples]), np.float32),
+            reference_logprobs=reference_logprobs,
+            advantages=by_token(micro.advantages),
+            sample_log_ratio=log_ratios[owners],
+            sample_weight=(1 / (counted_samples * lengths * weights))[owners],
+            rewards=by_token([one.reward for one in samples]),
+            reward_parts={
+                name: by_token([one.reward_parts[name] for one in samples]) for name in samples[0].reward_parts
+            },
+            per_token={
+                name: on_device(np.concatenate([one.per_token[name] for one in samples]))
+                for name in samples[0].per_token
+            },
+            samples=owners,
         )
         losses, was_clipped = loss.token_losses(tokens, self.config)
-        total = (losses * (weights * micro.counted)[whole.owners]).sum()
+        total = (losses * (weights * on_device(micro.counted))[owners]).sum()
         total.backward()
-        if row_group.rank() == 0:  # the others have computed the same
+        if self.row_group.rank() == 0:  # the others have computed the same
             self.record(tokens, total, was_clipped)
-        outputs = (logprobs, tokens.logprobs.grad), (entropy, tokens.entropy.grad)
-        return [(output, whole.own_part(gradient)) for output, gradient in outputs if gradient is not None]
+        return tokens
 
     def any_nonzero(self, gradients: list[Tensor]) -> bool:
         """On any trainer."""
@@ -173,7 +204,7 @@ class Trainer:
             self.sums[name] = self.sums.get(name, 0) + value.float().sum()
             self.counts[name] += value.numel()
 
-    def metrics(self, batch: Batch, norms: list[float]) -> dict[str, float]:
+    def metrics(self, norms: list[float]) -> dict[str, float]:
         experts = self.sums.pop("experts", None)
         own = {name: (value.item(), self.counts[name]) for name, value in self.sums.items()}
         by_rank: list[dict[str, tuple[float, int]]] = [{} for _ in range(self.plan.trainers)]
@@ -193,22 +224,6 @@ class Trainer:
         return result
 
 
-def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks) -> Trainer:
-    """A trainer with the weights of --model."""
-    lora = Lora.of(config)
-    kernels = choose_kernels(architecture, ranks.device, getattr(torch, plan.dtype), frozen=bool(lora))
-
-    def load(frozen: bool) -> Policy:
-        policy = build_policy(architecture, plan, kernels, ranks, frozen, lora)
-        policy.materialize(plan.offload)
-        load_shards(policy, weight_files(config.model))
-        if lora:
-            lora.initialize(policy, config.seed)
-        return policy
-
-    return Trainer(config, plan, load(frozen=False), load(frozen=True) if config.kl_coef and not lora else None)
-
-
 def build_optimizer(policy: nn.Module, config: Config) -> torch.optim.AdamW:
     trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
     by_mesh = defaultdict(list)  # a fused update takes the parameters of one mesh at a time
@@ -217,7 +232,7 @@ def build_optimizer(policy: nn.Module, config: Config) -> torch.optim.AdamW:
         by_mesh[parameter.device_mesh].append(parameter)
     optimizer = torch.optim.AdamW(
         [{"params": parameters} for parameters in by_mesh.values()],
-        lr=config.lr,
+        lr=config.peak_lr,
         betas=config.adam_betas,
         eps=config.adam_eps,
         weight_decay=config.weight_decay,
@@ -234,7 +249,7 @@ def build_optimizer(policy: nn.Module, config: Config) -> torch.optim.AdamW:
 
 def learning_rate(config: Config, step: int, last_step: int) -> float:
     if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
+        return config.peak_lr * step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / (last_step - config.warmup_steps)
     factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.lr * factors[config.lr_decay]
+    return config.peak_lr * factors[config.lr_decay]

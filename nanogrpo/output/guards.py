@@ -1,11 +1,13 @@
 """RL fails silently. These checks stop a run that has stopped making sense, and say why."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.output.metrics import passes
 from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Score
 
@@ -15,6 +17,10 @@ SKIPPED_STEPS_LIMIT = 3
 UNSCORED_GROUPS_LIMIT = 16
 TIME_OUTS_LIMIT = 2
 OUTAGE_SECONDS = 600  # if they have worked before, they get this long as well
+# Failures that last for this many steps bias what is learned.
+LASTING_STEPS = 5
+FAILED_GROUPS_SHARE = 0.2
+FAILED_CALLS_SHARE = 0.9  # of one tool; below that they may be the model's own mistakes
 
 
 def warn_of_settings(config: Config) -> None:
@@ -56,6 +62,10 @@ class Guards:
         self.last_error: str | None = None
         self.failures: dict[str, Failures] = defaultdict(Failures)
         self.has_scored: set[str] = set()
+        self.best_kept: dict[str, float] = {}  # by source, the highest reward in a group that was trained on
+        self.solved_in_a_row = 0  # of the groups dropped in a row
+        self.tries: dict[tuple[str, str], list[bool]] = defaultdict(list)  # in this step, whether each failed
+        self.failing_steps: Counter[tuple[str, str]] = Counter()  # in a row; both by "reward" or "tool", and name
 
     def check_score(self, group: Group, id: int, score: Score) -> None:
         """Called as each score arrives, since a broken reward can take hours to complete a group."""
@@ -81,14 +91,44 @@ class Guards:
             if self.errors.bit_count() == 1:  # the 1st, 2nd, 4th and so on
                 say(f"warning: reward error number {self.errors}, on prompt {group.prompt.id}: {error}")
 
-    def check_group(self, group: Group) -> None:
+    def check_group(self, group: Group) -> bool:
+        """Returns whether the task is mastered: there is nothing left to learn, since the answers are all good."""
+        source = group.prompt.source
+        self.tries["reward", source].append(group.outcome == "failed")
+        for call in (call for transcript in group.transcripts.values() for call in transcript.calls if call.name):
+            self.tries["tool", str(call.name)].append(call.outcome != "ok")
         if group.outcome == "kept":
+            self.best_kept[source] = max(self.best_kept.get(source, -math.inf), *group.rewards)
             self.dropped_in_a_row.clear()
-            return
+            self.solved_in_a_row = 0
+            return False
         self.dropped_in_a_row[group.outcome] += 1
         self.last_dropped = group
-        if self.dropped_in_a_row.total() >= max(100, 10 * self.config.prompts_per_step):
+        if group.outcome != "failed":
+            all_pass = all(passes(score, self.config.given_pass_reward) for score in group.scores.values())
+            self.solved_in_a_row += all_pass or min(group.rewards) >= self.best_kept.get(source, math.inf)
+        if self.dropped_in_a_row.total() < max(100, 10 * self.config.prompts_per_step):
+            return False
+        if 2 * self.solved_in_a_row <= self.dropped_in_a_row.total():
             raise self.nothing_to_learn()
+        return True
+
+    def check_failures(self) -> None:
+        """After each step."""
+        tries, self.tries = self.tries, defaultdict(list)
+        for (kind, name), failed in tries.items():
+            share = sum(failed) / len(failed)
+            is_failing = share > (FAILED_GROUPS_SHARE if kind == "reward" else FAILED_CALLS_SHARE)
+            self.failing_steps[kind, name] = self.failing_steps[kind, name] + 1 if is_failing else 0
+            if self.failing_steps[kind, name] < LASTING_STEPS or self.config.force:
+                continue
+            found = f"{share:.0%} of the calls of {name} failed, so the model learns not to call it. Fix the tool"
+            if kind == "reward":
+                found = (
+                    f"{share:.0%} of the groups of {name} were dropped because a reward failed, so the model never "
+                    f"learns from such answers. Fix the reward, which says: {self.last_error}"
+                )
+            raise UserError(f"{found}. It has been so for {LASTING_STEPS} steps. To go on all the same, pass --force.")
 
     def nothing_to_learn(self) -> UserError:
         count = self.dropped_in_a_row.total()

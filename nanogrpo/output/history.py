@@ -5,13 +5,13 @@ import json
 import os
 import subprocess
 from collections.abc import Iterable
-from dataclasses import asdict
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from nanogrpo.config import Config
+from nanogrpo.config import DEFAULTS, Config
+from nanogrpo.environment.secrets import without_secrets
 from nanogrpo.errors import UserError
 
 HISTORY = "history.jsonl"
@@ -19,77 +19,99 @@ SOURCE_ROOT = Path(__file__).parents[2]
 NO_CHANGE = ("out", "fresh", "plan", "debug")  # these choose the run or how to watch it, and do not change it
 SET_BY_DEBUG = ("reward_workers", "reward_timeout", "stall_timeout")
 
-Start = dict[str, Any]
+MAY_HOLD_SECRETS = ("data", "eval_data", "reward", "tools", "engine_args")
+MOST_SOURCE_FILES_NAMED = 5
+
+Entry = dict[str, Any]  # one start
 KEYS = {"step", "time", "launch", "flags", "files", "trains"}
 
 
 @cache
 def source_digests() -> dict[str, str]:
     """Read once, since a process goes on running the code that it imported."""
-    paths = [*SOURCE_ROOT.glob("nanogrpo/**/*.py"), *SOURCE_ROOT.glob("train.py")]
+    paths = [*SOURCE_ROOT.glob("nanogrpo/**/*.py"), *SOURCE_ROOT.glob("train.py"), *SOURCE_ROOT.glob("rollout.py")]
     names = sorted(str(path.relative_to(SOURCE_ROOT)) for path in paths)
     return {name: _digest(SOURCE_ROOT / name) for name in names if "/." not in name}  # not an editor's hidden files
 
 
-def describe_start(config: Config, step: int, reward_files: Iterable[Path]) -> Start:
+def public(flags: dict[str, Any]) -> dict[str, Any]:
+    """As they may be printed and stored."""
+
+    def masked(value: Any) -> Any:
+        return without_secrets(value) if isinstance(value, str) else type(value)(map(without_secrets, value))
+
+    return flags | {name: masked(flags[name]) for name in MAY_HOLD_SECRETS if flags.get(name)}
+
+
+def describe_start(config: Config, step: int, users_files: Iterable[Path], inputs: dict[str, str]) -> Entry:
+    """`inputs` are digests of other things that the run reads, by name."""
     return {
         "step": step,
         "time": datetime.now().astimezone().isoformat(timespec="seconds"),
         "commit": _commit(),
         "launch": _launch(),
-        "flags": json.loads(json.dumps(asdict(config))),
-        "files": source_digests() | {str(path): _digest(path) for path in reward_files},
+        "flags": json.loads(json.dumps(public(config.flags))),
+        "files": source_digests() | {str(path): _digest(path) for path in users_files},
+        "inputs": inputs,
     }
 
 
-def read(folder: Path) -> list[Start]:
+def read(folder: Path) -> list[Entry]:
     """Version 0.1 kept no history. Its config.json then stands for the first start."""
     path = folder / HISTORY
     if not path.exists():
         if not (folder / "config.json").exists():
             return []
         flags = json.loads((folder / "config.json").read_bytes())
-        return [{"step": 0, "time": "", "launch": {}, "flags": flags, "files": None, "trains": True}]
+        return [{"step": 0, "time": "", "launch": {}, "flags": public(flags), "files": None, "trains": True}]
     try:
         starts = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
         if not all(set(start) >= KEYS for start in starts):
             raise ValueError(f"each line needs {', '.join(sorted(KEYS))}")
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Mend it, or move it away: a resume does not need it.") from error
-    return starts
+    return [start | {"flags": public(start["flags"])} for start in starts]
 
 
-def write(folder: Path, starts: list[Start]) -> None:
+def write(folder: Path, starts: list[Entry]) -> None:
     partial = folder / f"{HISTORY}.partial"  # so that a kill cannot leave half a line
     partial.write_text("".join(json.dumps(start) + "\n" for start in starts))
     partial.replace(folder / HISTORY)
 
 
-def maker_of(starts: list[Start], step: int) -> Start | None:
+def maker_of(starts: list[Entry], step: int) -> Entry | None:
     """The start that trained up to this step. A later one may have ended before it saved anything."""
     training = [start for start in starts if start["trains"]]
     earlier = [start for start in training if start["step"] < step]
     return next(reversed(earlier or training), None)
 
 
-def changes(before: Start, now: Start) -> dict[str, str]:
+def changes(before: Entry, now: Entry) -> dict[str, str]:
     """Each in words, by the name of the flag or the file."""
     debugged = before["flags"].get("debug") or now["flags"]["debug"]
     ignored = NO_CHANGE + SET_BY_DEBUG if debugged else NO_CHANGE
     found = {}
     for name, value in now["flags"].items():
-        old = before["flags"].get(name, getattr(Config(), name))
+        old = before["flags"].get(name, json.loads(json.dumps(DEFAULTS[name])))
         if old != value and name not in ignored:
             found[name] = f"--{name.replace('_', '-')} from {json.dumps(old)} to {json.dumps(value)}"
     if before["files"] is not None:
         names = now["files"] | before["files"]
-        found |= {name: name for name in names if before["files"].get(name) != now["files"].get(name)}
+        changed = [name for name in names if before["files"].get(name) != now["files"].get(name)]
+        ours = [name for name in changed if not os.path.isabs(name)]
+        if len(ours) > MOST_SOURCE_FILES_NAMED:  # as after an upgrade
+            changed = [f"{len(ours)} of nanogrpo's source files", *(name for name in changed if name not in ours)]
+        found |= {name: name for name in changed}
+    inputs = before.get("inputs", {})
+    found |= {name: name for name, digest in now["inputs"].items() if inputs.get(name, digest) != digest}
     return found
 
 
-def is_restart_of(start: Start) -> bool:
-    """Whether torchrun or Slurm is repeating that start's command by itself, after a failure."""
-    then = start["launch"]
+def is_restart(folder: Path) -> bool:
+    """Whether torchrun or Slurm is repeating the command that began this run by itself, after a failure."""
+    if not (starts := read(folder)):
+        return False
+    then = starts[0]["launch"]
     now = _launch()
     if now["torchrun"] and now["torchrun"] == then.get("torchrun"):
         return True

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, stdev
 
 from nanogrpo.layout import Plan
 from nanogrpo.output.timeline import Span
@@ -13,22 +13,30 @@ from nanogrpo.sample import Group, Score
 
 
 class Means:
-    """Running means, by name."""
+    """Running means, by name. None is a score that failed. It counts as the lowest value seen, and at most as 0."""
 
     def __init__(self) -> None:
         self.sums: dict[str, float] = defaultdict(float)
         self.counts: Counter[str] = Counter()
+        self.functions: dict[str, dict[str, None]] = defaultdict(dict)  # those met so far, by source
+        self.failed: Counter[str] = Counter()
+        self.lowest: dict[str, float] = defaultdict(float)
 
-    def add(self, name: str, values: Iterable[float]) -> None:
+    def add(self, name: str, values: Iterable[float | None]) -> None:
         for value in values:
-            self.sums[name] += value
+            self.sums[name] += value or 0
             self.counts[name] += 1
+            self.failed[name] += value is None
+            self.lowest[name] = min(self.lowest[name], value or 0)
 
     def add_parts(self, prefix: str, group: Group) -> None:
         """Each function's value, and the numbers that it logged."""
+        functions = self.functions[group.prompt.source]
         for score in group.scores.values():
-            for function, value in score.parts.items():
-                self.add(f"{prefix}reward/{function}", [value])
+            functions |= dict.fromkeys(score.parts)
+        for score in group.scores.values():
+            for function in score.parts if score.reward is not None else functions:
+                self.add(f"{prefix}reward/{function}", [score.parts.get(function)])
             for name, value in score.metrics.items():
                 self.add(f"{prefix}reward_logs/{name}", [value])
 
@@ -41,7 +49,8 @@ class Means:
                 self.add(f"{prefix}tool_seconds/{call.name}", [call.seconds] if call.name else [])
 
     def result(self) -> dict[str, float]:
-        return {name: total / self.counts[name] for name, total in self.sums.items()}
+        totals = {name: total + self.failed[name] * self.lowest[name] for name, total in self.sums.items()}
+        return {name: total / self.counts[name] for name, total in totals.items()}
 
 
 class Sampled(Means):
@@ -51,22 +60,26 @@ class Sampled(Means):
         super().__init__()
         self.tokens = self.decode_steps = self.recomputed = self.errors = 0
 
-    def add_progress(self, report: Progress, kv_tokens: int, cached: Callable[[int], float] = float) -> None:
+    def add_progress(self, report: Progress, kv_tokens: int, cached: Callable[[int], float]) -> None:
         self.tokens += report.tokens
         self.decode_steps += report.decode_steps
         self.recomputed += sum(len(sample) for sample in report.handed_back if len(sample.response_tokens))
         if report.contexts:
             self.add("kv_cache_use", [min(1, sum(map(cached, report.contexts.values())) / kv_tokens)])
 
-    def add_group(self, group: Group, pilot_samples: int | None = None) -> None:
+    def add_group(self, group: Group, pilot_samples: int | None) -> None:
         self.errors += len(group.samples) - len(group.rewards)
-        self.add("flat_group_share", [len(set(group.rewards)) == 1])
+        is_flat = group.outcome == "flat" or (group.outcome != "failed" and len(set(group.rewards)) == 1)
+        self.add("flat_group_share", [is_flat])
         self.add("dropped_group_share", [group.outcome != "kept"])
         self.add_calls("", group)
         if pilot_samples:  # each prompt must weigh the same, whether or not the rest was drawn
             group = replace(group, scores={id: group.scores[id] for id in sorted(group.scores)[:pilot_samples]})
-        self.add("sampled_reward", group.rewards)
-        self.add(f"source/{group.prompt.source}/reward", group.rewards)
+        rewards = [score.reward for score in group.scores.values()]
+        self.add("sampled_reward", rewards)
+        self.add(f"source/{group.prompt.source}/reward", rewards)
+        self.add("sampled_response_length", (group.samples[id].drawn_length for id in group.scores))
+        self.add("sampled_cut_off_share", (not group.samples[id].finished for id in group.scores))
         self.add_parts("", group)
 
     def result(self) -> dict[str, float]:
@@ -75,34 +88,54 @@ class Sampled(Means):
 
 
 class Evaluated(Means):
-    """Mean reward and pass@k of each set. A sample that could not be scored is counted apart, and does not pass."""
+    """Mean reward and pass@k of each set. A sample that could not be scored or drawn counts, and does not pass."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.sets: dict[str, None] = {}  # their names, in order
-
-    def add_group(self, group: Group, pass_reward: float | None) -> None:
+    def __init__(self, pass_reward: float | None, unsampled: dict[str, int]) -> None:
         """With no `pass_reward`, a sample passes by its correctness, so that a format reward alone cannot."""
-        self.sets[group.prompt.source] = None
-        name = f"eval/{group.prompt.source}"
+        super().__init__()
+        self.pass_reward = pass_reward
+        self.unsampled = unsampled  # by set, the prompts that were left out, such as for their length
+        self.sets: dict[str, dict[object, list[float | None]]] = {}  # the rewards of each distinct prompt
+
+    def add_group(self, group: Group) -> None:
+        source = group.prompt.source
         count = len(group.samples)
-        self.add(f"{name}/reward", group.rewards)
+        if source not in self.sets:
+            self.sets[source] = {}
+            for index in range(self.unsampled.get(source, 0)):
+                self.add_prompt(source, index, [Score(None)] * count)
+        self.add_prompt(source, hash(group.prompt.text), list(group.scores.values()))
+        name = f"eval/{source}"
         self.add(f"{name}/response_length", (sample.drawn_length for sample in group.samples.values()))
+        self.add(f"{name}/cut_off_share", (not sample.finished for sample in group.samples.values()))
         self.add(f"{name}/error_share", (score.reward is None for score in group.scores.values()))
+        known = set(self.functions[source])
         self.add_parts(f"{name}/", group)
+        for function in self.functions[source].keys() - known:  # the samples so far have none of it
+            earlier = self.failed[f"{name}/reward"] - sum(score.reward is None for score in group.scores.values())
+            self.add(f"{name}/reward/{function}", [None] * earlier)
         self.add_calls(f"{name}/", group)
-        misses = sum(not _passes(score, pass_reward) for score in group.scores.values())
+
+    def add_prompt(self, source: str, key: object, scores: list[Score]) -> None:
+        rewards = [score.reward for score in scores]
+        self.sets[source].setdefault(key, []).extend(rewards)
+        self.add(f"eval/{source}/reward", rewards)
+        count = len(scores)
+        misses = sum(not passes(score, self.pass_reward) for score in scores)
         for k in sorted({count, *(2**power for power in range(count.bit_length()))}):
             # The chance that k of the samples, drawn without replacement, are not all misses.
-            self.add(f"{name}/pass@{k}", [1 - math.comb(misses, k) / math.comb(count, k)])
+            self.add(f"eval/{source}/pass@{k}", [1 - math.comb(misses, k) / math.comb(count, k)])
 
     def result(self) -> dict[str, float]:
-        sets = super().result()
-        rewards = [sets[key] for name in self.sets if (key := f"eval/{name}/reward") in sets]
-        return {"eval_reward": fmean(rewards) if rewards else math.nan, **sets} if sets else {}
+        result = super().result()
+        for source, prompts in self.sets.items():
+            lowest = self.lowest[f"eval/{source}/reward"]
+            means = [fmean(lowest if one is None else one for one in rewards) for rewards in prompts.values()]
+            result[f"eval/{source}/reward_stderr"] = stdev(means) / len(means) ** 0.5 if len(means) > 1 else math.nan
+        return {"eval_reward": fmean(result[f"eval/{name}/reward"] for name in self.sets), **result} if result else {}
 
 
-def _passes(score: Score, pass_reward: float | None) -> bool:
+def passes(score: Score, pass_reward: float | None) -> bool:
     if pass_reward is None and score.correctness is not None:
         return score.correctness >= 1
     return score.reward is not None and score.reward >= (1 if pass_reward is None else pass_reward)

@@ -1,29 +1,31 @@
-"""What a run shows and stores. It lives in the coordinator, and writes from a thread, so no GPU waits for it."""
+"""What a run shows and stores. It lives in the coordinator, and writes from threads, so no GPU waits for a disk.
 
-import copy
-import math
+rollout.py's run is one with no trainers: a single evaluation, whose groups are all saved.
+"""
+
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
+from nanogrpo.checkpoint import checkpoint_steps, write_atomically
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
-from nanogrpo.output.commits import PendingCheckpoints
 from nanogrpo.output.guards import Guards, warn_of_settings
-from nanogrpo.output.outdir import LOGS_BEHIND, Manifest, OutDir, write_atomically
+from nanogrpo.output.outdir import OutDir
 from nanogrpo.output.terminal import Display, Status, say
 from nanogrpo.output.timeline import Span, Timeline, append_to_trace
-from nanogrpo.output.writer import Writer
-from nanogrpo.planning.advice import Advisor, with_measurements
-from nanogrpo.planning.hardware import Hardware
 from nanogrpo.queues import Progress
-from nanogrpo.sample import Group
+from nanogrpo.sample import Group, Score
+from nanogrpo.scheduler import Scheduler
 
 VERDICT_EVERY_STEPS = 10
 REPORT_EVERY_SECONDS = 60
+MANY_DROPPED = 0.25  # from this share of groups on, the verdict names them
 
 
 class Monitor:
@@ -31,86 +33,176 @@ class Monitor:
         self,
         config: Config,
         plan: Plan,
-        hardware: Hardware,
+        scheduler: Scheduler,
         out: OutDir,
-        last_step: int,
+        peak_flops: float | None,
+        unsampled: dict[str, int],
         on_error: Callable[[Exception], None],
-        architecture: Any = None,
     ) -> None:
-        from nanogrpo.output.tracking import Trackers  # only this process pays for the import
-
         self.config = config
         self.plan = plan
-        self.hardware = hardware
+        self.scheduler = scheduler
         self.out = out
-        self.last_step = last_step
-        self.architecture = architecture
-        self.writer = Writer(on_error)
-        self.recent_lines: deque[dict[str, Any]] = deque(maxlen=10)
+        self.peak_flops = peak_flops
+        self.on_error = on_error
+        self.records = ThreadPoolExecutor(1)  # in order, all that a resume goes by
+        self.views = ThreadPoolExecutor(1)  # trace, report and trackers, for which no checkpoint waits
+        self.write_error: Exception | None = None
         self.guards = Guards(config)
+        self.gave_up: UserError | None = None  # nothing more can be learned, but what has been is worth saving
+        self.is_mastered = False
         self.timeline = Timeline(plan, time.time())
         self.sampled = metrics.Sampled()
-        self.evaluated = metrics.Evaluated()
-        self.step = out.step
-        self.step_ended_at = time.time()
-        self.reported_at = time.time()
-        self.pending: dict[str, Any] = {}  # the last step's line, until its evaluation is in
-        self.shown: list[Group] = []
+        self.new_evaluation = partial(metrics.Evaluated, config.given_pass_reward, unsampled)
+        self.evaluated = self.new_evaluation()
         self.evaluated_groups: list[Group] = []  # kept only to be saved
+        self.outcomes: Counter[str | None] = Counter()  # of all groups
+        self.examples: dict[str | None, Group] = {}  # since the last step, one for each outcome
+        self.recent_lines: deque[dict[str, Any]] = deque(maxlen=10)
+        self.shown: dict[str, Any] = {}  # the newest of each figure of sampling; a step may have scored nothing
+        self.micro_batches = 0, 0  # done and in all, of the step under way
+        self.step = out.step
+        self.step_ended_at = self.reported_at = time.time()
+        self.pending: dict[str, Any] = {}  # the last step's line, until its evaluation is in
         if not out.resumed:
             self.pending = {"step": 0}
         elif not any(line["step"] == out.step for line in out.metrics()):
             self.pending = dict(out.resumed.metrics)
-        self.checkpoints = PendingCheckpoints(config, plan.trainers)
-        self.trackers = Trackers(config, out.path, out.step + (not self.pending))
-        say(f"{f'resuming from step {out.step} in' if out.resumed else 'writing to'} {out.path}")
-        warn_of_settings(config)
-        self.display = Display("step", out.step, last_step, live=not config.debug)
+        if plan.trainers:
+            from nanogrpo.output.tracking import Trackers  # only this process pays for the import
+
+            self.trackers = Trackers(config, out.path, out.step + (not self.pending))
+            say(f"{f'resuming from step {out.step} in' if out.resumed else 'writing to'} {out.path}")
+            warn_of_settings(config)
+        unit, total = ("step", scheduler.last_step) if plan.trainers else ("prompt", len(scheduler.evaluation))
+        self.display = Display(unit, out.step, total, live=not config.debug)
         self.status = Status(self.display)
 
-    def later(self, write: Callable[..., Any], *args: Any) -> None:
-        self.writer.log(write, *args)
+    def record(self, write: Callable[..., Any], *args: Any) -> None:
+        """After an error nothing more is recorded, or a checkpoint could count whose logs have a gap."""
+        self.records.submit(lambda: self.write_error or self._write(write, *args))
+
+    def view(self, write: Callable[..., Any], *args: Any) -> None:
+        self.views.submit(self._write, write, *args)
+
+    def _write(self, write: Callable[..., Any], *args: Any) -> None:
+        try:
+            write(*args)
+        except Exception as error:
+            self.write_error = error
+            self.on_error(error)
+
+    def guard(self, check: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return check(*args)
+        except UserError as error:
+            if not self.scheduler.stopping and not self.is_mastered:
+                self.gave_up = self.gave_up or error
+
+    def say(self, text: str) -> None:
+        self.status.say(text)
+
+    def entered(self, rank: int, phase: str, at: float) -> None:
+        self.timeline.enter(rank, phase, at)
 
     def generated(self, report: Progress, kv_tokens: int) -> None:
+        self.status.tokens += report.tokens
         self.sampled.add_progress(report, kv_tokens, self.plan.cached)
 
-    def scored(self, group: Group) -> None:
-        self.guards.check_scores(group)
-        if group.position is None:
-            self.evaluated.add_group(group, self.config.given_pass_reward)
-            if self.config.save_rollouts:
-                self.evaluated_groups.append(group)
-        else:
-            self.sampled.add_group(group, self.config.pilot_samples)
-            self.guards.check_group(group)
+    def scored(self, group: Group, id: int, score: Score) -> None:
+        if group.outcome:
+            self.guards.check_scores(group)
+            add = self.add_evaluated if group.position is None else self.add_sampled
+            add(group)
+        self.guard(self.guards.check_score, group, id, score)
 
-    def trained(self, step: int, cursor: int, groups: list[Group], stats: dict[str, float] | None, at: float) -> None:
+    def add_sampled(self, group: Group) -> None:
+        self.sampled.add_group(group, self.config.pilot_samples)
+        self.outcomes[group.outcome] += 1
+        self.examples[group.outcome] = group
+        if self.guard(self.guards.check_group, group) and not self.is_mastered:
+            if not self.step:
+                self.gave_up = self.guards.nothing_to_learn()
+                return
+            self.is_mastered = True
+            say("the task is mastered: group after group has only good answers. Read responses.txt to see if they are.")
+
+    def add_evaluated(self, group: Group) -> None:
+        self.evaluated.add_group(group)
+        if self.plan.trainers:
+            self.evaluated_groups += [group] * self.config.save_rollouts
+            return
+        total = len(self.scheduler.evaluation)
+        done = total - self.scheduler.open_evaluation
+        # Every --prompts-per-step groups get a step's number, so that --replay can take the file.
+        self.save_groups("rollouts.jsonl", 1 + (done - 1) // self.config.prompts_per_step, [group])
+        left = self.display.advance(done)
+        if done % max(total // 10, 20) == 0 and done < total:
+            self.status.say(f"{done}/{total} prompts  {left}")
+
+    def trained(self, stats: dict[str, float] | None, at: float) -> dict[str, Any]:
+        """Returns the step's metrics. There are none for the weights that the run starts from."""
         spans = self.timeline.cut(at, counts=stats is not None)
-        self.later(append_to_trace, self.out.path / "timeline.json", spans, self.plan)
+        self.view(append_to_trace, self.out.path / "timeline.json", spans, self.plan)
         seconds = at - self.step_ended_at
         self.step_ended_at = at
+        self.micro_batches = 0, 0
         if stats is None:
             self.display.start_clock()
-            return
-        self.guards.check_step(step, stats)
+            return {}
+        step = self.scheduler.version
+        groups = self.scheduler.groups
+        if self.guards.steps:
+            self.guard(self.guards.check_step, step, stats)
+        else:  # a first step that is wrong is not worth saving
+            self.guards.check_step(step, stats)
+        self.guard(self.guards.check_failures)
         flops = stats.pop("flops")
+        if self.config.replay:
+            for group in groups:
+                self.sampled.add_group(group, None)
         line = {"step": step, **metrics.of_batch(step, groups), **stats, **self.sampled.result()}
-        line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.hardware.flops)
+        line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.peak_flops)
         self.step = step
         self.pending = line
         self.recent_lines.append(line)
-        self.shown = groups[:2]
+        self.shown |= self.sampled.result()
         self.sampled = metrics.Sampled()
-        self.checkpoints.trained(step, cursor, line)
+        self.examples["kept"] = groups[0]
+        self.save_examples(step)
         if self.config.save_rollouts:
             self.save_groups("rollouts.jsonl", step, groups)
-        self.status.say(f"step {step}/{self.last_step}  {_summarize(line)}  {self.display.advance(step)}")
-        if step % VERDICT_EVERY_STEPS == 0 and step < self.last_step:
-            self.later(lambda verdict: say(verdict()), self.verdict())
+        last_step = self.display.total
+        self.status.say(f"step {step}/{last_step}  {_summarize(self.shown | line)}  {self.display.advance(step)}")
+        if step % VERDICT_EVERY_STEPS == 0 and step < last_step:
+            say(self.verdict())
+        return line
+
+    def save_examples(self, step: int) -> None:
+        self.record(rollouts.append_text, self.out.path / "responses.txt", step, list(self.examples.values()))
+        self.examples = {}
 
     def save_groups(self, name: str, step: int, groups: list[Group]) -> None:
         for group in groups:
-            self.later(rollouts.append, self.out.path / name, step, group)
+            self.record(rollouts.append, self.out.path / name, step, group)
+
+    def after_logs(self, commit: Callable[[], None]) -> None:
+        """A checkpoint counts only once the logs up to it are written, so that a resume leaves them no gap."""
+        self.record(commit)
+        self.record(self.out.prune)
+
+    def watch(self, any_rank_waits: bool) -> None:
+        """Called after each round of events and decisions."""
+        if any_rank_waits:
+            self.timeline.blame(self.scheduler.bottleneck(), time.time())
+        if self.plan.trainers and self.pending and self.scheduler.settled:
+            self.write_pending()
+        self.status.update(self.describe_work)
+
+    def describe_work(self) -> str:
+        done, total = self.micro_batches
+        work = self.scheduler.describe_work()
+        return f"{work}, {done}/{total} micro-batches" if work.endswith("training") else work
 
     def write_pending(self) -> None:
         line = self.pending | self.evaluated.result()
@@ -118,122 +210,97 @@ class Monitor:
             say(f"evaluation at step {line['step']}: {_describe(self.evaluated)}")
             self.save_groups("eval_rollouts.jsonl", self.step, self.evaluated_groups)
         self.pending = {}
-        self.evaluated = metrics.Evaluated()
+        self.evaluated = self.new_evaluation()
         self.evaluated_groups = []
         if len(line) > 1:
-            self.writer.record(self.out.append, "metrics.jsonl", [line])
-            self.later(self.trackers.log, line, self.shown)
+            self.record(self.out.append, "metrics.jsonl", [line])
+            self.view(self.trackers.log, line, self.scheduler.groups[:2])
         if time.time() - self.reported_at > REPORT_EVERY_SECONDS:
             self.report()
 
-    def saved(self, step: int, checksums: dict[str, int]) -> None:
-        if manifest := self.checkpoints.saved(step, checksums):
-            self.writer.record(self.publish, manifest)
-
-    def publish(self, manifest: Manifest) -> None:
-        if not self.writer.error:  # or a log might lack lines that a resume would never write again
-            self.out.publish(manifest, ahead_of_logs=self.writer.hurry.is_set())
-            self.out.prune()
-
-    def verdict(self) -> Callable[[], str]:
-        """On the run so far. Planning its advice takes a moment, so that is left to whoever calls the result."""
-        timeline = copy.copy(self.timeline)
-        timeline.seconds = dict(timeline.seconds)
+    def verdict(self) -> str:
+        """On the run so far."""
         lines = list(self.recent_lines)
-        if not self.architecture:
-            return timeline.verdict
-        measured = with_measurements(self.config, lines, self.config.pilot_samples or self.config.group_size)
-        advisor = Advisor(measured, self.architecture, self.hardware, self.plan)
-
-        def advise(loss: str, share: float) -> str:
-            return (_slowest_tool(lines) if loss == "tools" else "") + advisor.against(loss, share)
-
-        return lambda: " ".join(filter(None, [timeline.verdict(advise), timeline.empty_engines(lines, advise)]))
+        dropped = 1 - self.outcomes["kept"] / self.outcomes.total() if self.outcomes else 0
+        findings = [self.timeline.verdict(), self.timeline.empty_engines(lines)]
+        if "waited for tools" in self.timeline.verdict():
+            findings.append(_slowest_tool(lines))
+        if dropped >= MANY_DROPPED:
+            findings.append(f"{dropped:.0%} of the groups were generated and then dropped: see responses.txt.")
+        return " ".join(filter(None, findings))
 
     def report(self) -> None:
-        def write(spans: list[Span], verdict: Callable[[], str]) -> None:
+        def write(spans: list[Span], verdict: str) -> None:
             from nanogrpo.output.report import draw
 
-            write_atomically(self.out.path / "report.png", draw(self.out.metrics(), spans, verdict(), self.plan))
+            write_atomically(self.out.path / "report.png", draw(self.out.metrics(), spans, verdict, self.plan))
 
         self.reported_at = time.time()
-        self.later(write, list(self.timeline.recent), self.verdict())
+        self.view(write, list(self.timeline.recent), self.verdict())
 
-    def close(self, finished: bool) -> None:
-        if self.pending and not self.config.save_every:  # otherwise a resume evaluates this step, and writes it then
-            self.evaluated = metrics.Evaluated()
+    def close(self, was_signalled: bool) -> None:
+        """Raises if the run gave up."""
+        if self.examples:
+            self.save_examples(self.step + 1)
+        if (
+            self.plan.trainers and self.pending and not self.config.save_every
+        ):  # or a resume evaluates it, and writes it
+            self.evaluated = self.new_evaluation()
             self.write_pending()
-        self.later(
-            append_to_trace, self.out.path / "timeline.json", self.timeline.cut(time.time(), counts=False), self.plan
-        )
-        self.writer.records.shutdown()
-        self.later((self.out.path / LOGS_BEHIND).unlink, True)
-        self.report()
-        self.later(self.trackers.close)
-        self.writer.logs.shutdown()
+        self.records.shutdown()
+        if self.plan.trainers:
+            spans = self.timeline.cut(time.time(), counts=False)
+            self.view(append_to_trace, self.out.path / "timeline.json", spans, self.plan)
+            self.report()
+            self.view(self.trackers.close)
+        self.views.shutdown()
         self.display.close()
-        if self.writer.error:
-            raise self.writer.error
+        if self.write_error:
+            raise self.write_error
+        if self.plan.trainers:
+            self.end_training(finished=not (was_signalled or self.gave_up))
+        elif not self.gave_up:
+            self.end_sampling()
+        if self.gave_up:
+            raise self.gave_up
+
+    def end_training(self, finished: bool) -> None:
         if finished and not self.step:
             raise self.guards.nothing_to_learn()
         if self.guards.steps:
-            say(self.verdict()())
-        steps = self.out.checkpoint_steps()
+            say(self.verdict())
         if finished:
             say(f"done after step {self.step}: the model is in {self.out.path / 'model'}")
         else:
             command = "the same command without --fresh" if self.config.fresh else "the same command"
-            say(f"stopped: {command} goes on from step {steps[-1] if steps else 0}")
+            say(f"stopped: {command} goes on from step {max(checkpoint_steps(self.out.path), default=0)}")
 
-
-class SamplingMonitor:
-    """For rollout.py. Every --prompts-per-step groups get a step's number, so that --replay can take the file."""
-
-    def __init__(self, config: Config, out: OutDir, prompts: int) -> None:
-        self.config = config
-        self.out = out
-        self.prompts = prompts
-        self.done = 0
-        self.guards = Guards(config)
-        self.evaluated = metrics.Evaluated()
-        self.display = Display("prompt", 0, prompts, live=not config.debug)
-        self.status = Status(self.display)
-
-    def scored(self, group: Group) -> None:
-        self.guards.check_scores(group)
-        self.evaluated.add_group(group, self.config.given_pass_reward)
-        rollouts.append(self.out.path / "rollouts.jsonl", 1 + self.done // self.config.prompts_per_step, group)
-        self.done += 1
-        left = self.display.advance(self.done)
-        if self.done % max(self.prompts // 10, 20) == 0 and self.done < self.prompts:
-            self.status.say(f"{self.done}/{self.prompts} prompts  {left}")
-
-    def close(self) -> None:
-        self.display.close()
-        result = self.evaluated.result()
-        if result and math.isnan(result["eval_reward"]):
+    def end_sampling(self) -> None:
+        if self.evaluated.sets and not self.guards.has_scored:
             raise UserError(f"no sample could be scored. Fix the reward, which says: {self.guards.last_error}")
-        self.out.append("metrics.jsonl", [{"step": 0, **result}])
-        say(f"{self.done} prompts x {self.config.group_size} samples: {_describe(self.evaluated)}")
+        self.out.append("metrics.jsonl", [{"step": 0, **self.evaluated.result()}])
+        done = len(self.scheduler.evaluation) - self.scheduler.open_evaluation
+        say(f"{done} prompts x {self.config.eval_samples} samples: {_describe(self.evaluated)}")
         say(f"the samples are in {self.out.path / 'rollouts.jsonl'}")
 
 
 def _slowest_tool(lines: list[dict[str, Any]]) -> str:
     seconds = {key: value for line in lines for key, value in line.items() if key.startswith("tool_seconds/")}
     slowest = max(seconds, key=seconds.__getitem__, default="")
-    return slowest and f"The slowest is {slowest.partition('/')[2]}, at {seconds[slowest]:.1f} s a call. "
+    return slowest and f"The slowest is {slowest.partition('/')[2]}, at {seconds[slowest]:.1f} s a call."
 
 
 def _summarize(line: dict[str, Any]) -> str:
-    """A step's metrics on one line. The reward in brackets is of all samples, those of dropped groups too."""
+    """A step's metrics on one line. The reward in brackets, length and cut-off share are of dropped groups too."""
     words = [f"reward {line['reward']:.3f}"]
     if "sampled_reward" in line:
         parts = {name.removeprefix("reward/"): value for name, value in line.items() if name.startswith("reward/")}
         shown = {"all": line["sampled_reward"], **(parts if len(parts) > 1 else {})}
         words[0] += f" ({', '.join(f'{name} {value:.3f}' for name, value in shown.items())})"
     formats = {
-        "response_length": "length {:.0f}",
-        "cut_off_share": "cut off {:.0%}",
+        "sampled_response_length": "length {:.0f}",
+        "sampled_cut_off_share": "cut off {:.0%}",
+        "dropped_group_share": "dropped {:.0%}",
         "tool_calls": "calls {:.1f}",
         "entropy": "entropy {:.2f}",
         "kl": "kl {:.1e}",
@@ -254,10 +321,12 @@ def _describe(evaluated: metrics.Evaluated) -> str:
         prefix = f"eval/{name}/"
         values = {key.removeprefix(prefix): value for key, value in result.items() if key.startswith(prefix)}
         parts = [f"{key.removeprefix('reward/')} {values[key]:.3f}" for key in values if key.startswith("reward/")]
-        words = [f"mean reward {values['reward']:.3f}"] if "reward" in values else []
-        if words and len(parts) > 1:
+        words = [f"mean reward {values['reward']:.3f} +- {values['reward_stderr']:.3f}".removesuffix(" +- nan")]
+        if len(parts) > 1:
             words[0] += f" ({', '.join(parts)})"
         words.append(f"response length {values['response_length']:.0f}")
+        words.append(f"cut off {values['cut_off_share']:.0%}")
+        words += [f"{count} prompts left out and counted as misses"] if (count := evaluated.unsampled.get(name)) else []
         words += [f"tool calls {values['tool_calls']:.2f}"] if "tool_calls" in values else []
         words += [f"error share {values['error_share']:.3f}"] if values["error_share"] else []
         words += [f"{key} {value:.3f}" for key, value in values.items() if key.startswith("pass@")]

@@ -24,8 +24,12 @@ COLORS = {
 PANELS = {
     "Reward": {"sampled_reward": "all samples", "reward": "trained on", "eval_reward": "evaluation"},
     "Reward by function": {},
-    "Response tokens": {"response_length": "mean", "response_length_max": "longest"},
-    "Share cut off": {"cut_off_share": "trained on"},
+    "Response tokens": {
+        "sampled_response_length": "all samples",
+        "response_length": "trained on",
+        "response_length_max": "longest",
+    },
+    "Share cut off": {"sampled_cut_off_share": "all samples", "cut_off_share": "trained on"},
     "Entropy": {"entropy": "nats a token"},
     "KL and log-prob gap": {"kl": "KL to the reference", "logprob_gap": "gap to the sampler"},
     "Gradient norm": {"grad_norm": "before clipping"},

@@ -10,24 +10,38 @@ from typing import Any
 import numpy as np
 import orjson
 
-from nanogrpo.errors import UserError
+from nanogrpo.errors import UserError, printable
 from nanogrpo.sample import Decoding, Group, Prompt, Sample, Score
 
 ARRAYS = ("prompt_tokens", "response_tokens", "logprobs")
-
-
-def to_records(step: int, group: Group) -> list[dict[str, Any]]:
-    records = _records(step, group)
-    return [record | {name: record[name].tolist() for name in ARRAYS} for record in records]
 
 
 def append(path: Path, step: int, group: Group) -> None:
     """orjson writes the arrays, ten times as fast. json writes the rest, which may hold half a Unicode character."""
     with path.open("ab") as file:
         for record in _records(step, group):
-            arrays = {name: np.ascontiguousarray(record.pop(name)) for name in ARRAYS}
+            arrays: dict[str, Any] = {name: np.ascontiguousarray(record.pop(name)) for name in ARRAYS}
+            if per_token := record.pop("per_token"):
+                arrays["per_token"] = {name: np.ascontiguousarray(array) for name, array in per_token.items()}
             numbers = orjson.dumps(arrays, option=orjson.OPT_SERIALIZE_NUMPY)
             file.write(json.dumps(record)[:-1].encode() + b", " + numbers[1:] + b"\n")
+
+
+def append_text(path: Path, step: int, groups: list[Group]) -> None:
+    """responses.txt: each group's best and worst response. The model's lines are marked, so none can pass for ours."""
+    lines = []
+    for group in groups:
+        by_reward = sorted(group.samples, key=lambda id: group.samples[id].reward)
+        lines += [f"step {step}, prompt {group.prompt.id!r}: {group.outcome}", _quoted(group.prompt.text)]
+        for id in [by_reward[-1], by_reward[0]][: len(set(group.rewards))] or by_reward[:1]:
+            cut_off = "" if group.samples[id].finished else ", cut off"
+            lines += [f"  reward {group.scores[id].reward}{cut_off}:", _quoted(group.responses.get(id, ""))]
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(f"{printable(line)}\n" for line in lines)
+
+
+def _quoted(text: str) -> str:
+    return "\n".join(f"  | {line}" for line in text.splitlines())
 
 
 def _records(step: int, group: Group) -> list[dict[str, Any]]:
@@ -38,6 +52,7 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
             "prompt_tokens": sample.prompt_tokens,
             "response_tokens": sample.response_tokens,
             "logprobs": sample.logprobs,
+            "per_token": sample.per_token,
             "reward": group.scores[id].reward,
             "prompt": group.prompt.text,
             "response": group.responses.get(id, ""),
@@ -46,7 +61,7 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
             "group": min(group.samples),  # tells two groups apart when a small data set repeats within a step
             "version": sample.version,
             **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
-            **({"reward_parts": group.scores[id].parts} if len(group.scores[id].parts) > 1 else {}),
+            **({"reward_parts": group.scores[id].parts} if group.scores[id].parts else {}),
             **({"reward_logs": logs} if (logs := group.scores[id].metrics | group.scores[id].extra) else {}),
         }
         for id, sample in group.samples.items()
@@ -118,6 +133,12 @@ class RolloutFile:
             sample.inserted = _runs_of_zeros(record["loss_mask"], len(response))
         sample.finished = bool(record.get("finished", True))
         sample.reward = reward or 0.0
+        sample.reward_parts = {name: float(value) for name, value in dict(record.get("reward_parts", {})).items()}
+        for name, rows in dict(record.get("per_token", {})).items():
+            array = np.array(rows)
+            if array.shape[:1] != (sample.drawn_length,):
+                raise ValueError(f"per_token's {name!r} must have a row for each token that the model drew")
+            sample.per_token[name] = array if array.dtype.kind in "bi" else array.astype(np.float32)
         return record, sample
 
     def batch(self, index: int) -> list[Group]:
@@ -132,7 +153,7 @@ class RolloutFile:
                 sample.id = id
                 sample.version = index
                 group.samples[id] = sample
-                group.scores[id] = Score(sample.reward)
+                group.scores[id] = Score(sample.reward, sample.reward_parts)
                 group.responses[id] = str(record.get("response", ""))
         return list(groups.values())
 

@@ -6,14 +6,13 @@ Ranks only say when they change phase, which takes no GPU synchronization. The c
 import json
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from nanogrpo.layout import Plan
 
-# What lost time is called in the verdict, and what tends to help. A run asks planning/advice.py instead.
+# What lost time is called in the verdict, and what tends to help.
 ADVICE = {
     "rewards": ("waited for rewards", "Raise --reward-workers, or make the reward function faster."),
     "tools": ("waited for tools", "Raise --tool-workers or --max-staleness, or make the tools faster."),
@@ -38,7 +37,6 @@ ADVICE = {
     "saving": ("spent on saving", "Raise --save-every, or put --out on a faster disk."),
 }
 NEARLY_EMPTY = 0.25  # of an engine's cache, and of the samples that it can decode together
-Advise = Callable[[str, float], str]  # from a loss and its share of all ranks' time
 
 
 class Span(NamedTuple):
@@ -84,7 +82,7 @@ class Timeline:
                 self.seconds[span.rank < self.plan.trainers, span.cause or span.phase] += span.end - span.start
         return spans
 
-    def verdict(self, advise: Advise | None = None) -> str:
+    def verdict(self) -> str:
         total = sum(self.seconds.values()) or 1.0
         losses = {key: seconds for key, seconds in self.seconds.items() if key[1] in ADVICE}
         useful = 1 - sum(losses.values()) / total
@@ -94,11 +92,10 @@ class Timeline:
         (trains, name), seconds = max(losses.items(), key=lambda item: item[1])
         share = seconds / sum(value for key, value in self.seconds.items() if key[0] == trains)
         what, advice = ADVICE[name]
-        advice = advise(name, seconds / total) if advise else advice
         who = "trainers" if trains else "rollout ranks"
         return f"{headline} The largest loss: {who} {what.replace(' ', f' {share:.0%} of their time ', 1)}. {advice}"
 
-    def empty_engines(self, lines: list[dict[str, Any]], advise: Advise) -> str | None:
+    def empty_engines(self, lines: list[dict[str, Any]]) -> str | None:
         """No rank looks idle then, yet a decode step reads all weights for a few tokens. `lines` are recent metrics."""
         decoding = [line for line in lines if line["generated_tokens"] and "kv_cache_use" in line]
         generating = sum(seconds for (_, name), seconds in self.seconds.items() if name == "generating")
@@ -109,7 +106,7 @@ class Timeline:
         if max(cache, samples / self.plan.engine_max_samples) >= NEARLY_EMPTY:
             return None
         found = f"Engines were busy but nearly empty: {samples:.0f} samples at a time, in {cache:.0%} of their cache."
-        return f"{found} {advise('empty engines', 0)}"
+        return f"{found} Raise --max-staleness or --prompts-per-step."
 
 
 def append_to_trace(path: Path, spans: list[Span], plan: Plan) -> None:

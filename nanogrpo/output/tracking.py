@@ -36,7 +36,7 @@ class Trackers:
                     id=os.environ.get("WANDB_RUN_ID") or id,
                     resume="allow",
                     dir=out,
-                    config=vars(config),
+                    config=history.public(config.flags),
                     settings=settings,
                 )
             except Exception as error:

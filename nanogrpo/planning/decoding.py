@@ -20,7 +20,6 @@ SAME_IN_ENGINE_ARGS = {
     "engine_weights": "quantization",
     "draft_tokens": "speculative_config",
 }
-ADA = 8.9  # the first compute capability with fp8 arithmetic
 HOPPER = 9.0
 BLACKWELL = 10
 UNNORMALIZED_KEYS = "this model does not normalize its keys, and an fp8 cache is reported to destroy such models"

@@ -1,19 +1,23 @@
 """A plan in words: the lines with which a run starts, and the report of --plan."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from nanogrpo.config import Config, as_flag
+from nanogrpo.config import Config, as_flag, check_for_training
+from nanogrpo.errors import UserError
 from nanogrpo.families import Shape, count_parameters
 from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
-from nanogrpo.planning.advice import Advisor
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total
-from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner
+from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner, make_plan
 from nanogrpo.planning.timing import expected_flat, expected_tokens, step_time
 from nanogrpo.scheduler import KV_FILL
+
+LEAST_GAIN = 1.03  # of a speed-up that is offered
 
 
 def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> str:
@@ -50,7 +54,7 @@ def _describe_lora(config: Config, shape: Shape, plan: Plan) -> list[str]:
         return ["--lora-rank 32 would need less memory on the GPUs, and far less on the host"] * plan.offload
     where = "attention alone, since the model has experts" if shape.experts else "every linear layer"
     parameters = shape.layers * shape.adapters(config.lora_rank)
-    settings = f"rank {config.lora_rank}, alpha {config.lora_alpha:g}, learning rate {config.lr:g}"
+    settings = f"rank {config.lora_rank}, alpha {config.lora_alpha:g}, learning rate {config.peak_lr:g}"
     return [f"LoRA: {settings}; {parameters:,} parameters on {where}"]
 
 
@@ -171,10 +175,34 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
         f"It is for --expect-tokens {expected_tokens(config):.0f} and --expect-flat {expected_flat(config):g}"
         + ("." if hardware.flops else ", at an A100's speed, since this GPU's is not known."),
     ]
-    if speed_ups := Advisor(config, architecture, hardware, plan).speed_ups():
+    if speed_ups := _speed_ups(config, architecture, hardware, plan):
         lines += ["What would shorten it most:"]
         lines += [f"  {flags:<22}{gain:.2f} times as fast" for flags, gain in speed_ups]
     return lines
+
+
+def _speed_ups(
+    config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan
+) -> list[tuple[str, float]]:
+    """Flags, each with its ratio of trained tokens a second, best first. Each is planned before it is offered."""
+    changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1}
+    changes |= {"pilot_samples": config.pilot_samples or 4, "max_staleness": 2 * config.max_staleness or 4}
+    changes |= {"rollout_gpus": None, "ep": None}
+    before = step_time(config, architecture, hardware, plan).seconds
+    found = []
+    for name, value in changes.items():
+        if getattr(config, name) == value:
+            continue
+        try:
+            other = replace(config, force=False, **{name: value})
+            check_for_training(other)
+            other_plan = make_plan(other, architecture, hardware)
+        except UserError:
+            continue
+        gain = before / step_time(other, architecture, hardware, other_plan).seconds
+        if gain >= LEAST_GAIN:
+            found.append((as_flag(name, getattr(other_plan, name) if value is None else value), gain))
+    return sorted(found, key=lambda pair: -pair[1])
 
 
 def _duration(seconds: float) -> str:

@@ -3,7 +3,6 @@
 bench/trace.py compares the training figures with traces of the real trainer. docs/layouts.md lists what they omit.
 """
 
-import json
 from math import ceil
 
 from transformers import PreTrainedConfig
@@ -23,17 +22,11 @@ def total(parts: Parts) -> float:
     return sum(parts.values())
 
 
-def kv_bytes_per_token(architecture: PreTrainedConfig, dtype: str, engine_tp: int, engine_args: str = "{}") -> int:
+def kv_bytes_per_token(architecture: PreTrainedConfig, dtype: str, engine_tp: int) -> int:
     """On each GPU of an engine. With more GPUs than KV heads, vLLM repeats the heads."""
-    item = 1 if str(json.loads(engine_args).get("kv_cache_dtype")).startswith("fp8") else ITEM_BYTES[dtype]
+    item = 1 if dtype.startswith("fp8") else ITEM_BYTES[dtype]
     heads = max(1, architecture.num_key_value_heads // engine_tp)
     return 2 * architecture.num_hidden_layers * heads * architecture.head_dim * item
-
-
-def kv_bytes_of(architecture: PreTrainedConfig, plan: Plan, config: Config) -> int:
-    """The same under a plan."""
-    engine_args = json.dumps({"kv_cache_dtype": plan.kv_dtype}) if plan.kv_dtype else config.engine_args
-    return kv_bytes_per_token(architecture, plan.dtype, plan.engine_tp, engine_args)
 
 
 def engine_weight_bytes(shape: Shape, plan: Plan, experts: int) -> float:
@@ -270,4 +263,4 @@ class Memory:
     def kv_bytes_per_token(self, plan: Plan) -> int:
         if plan.engine == "transformers":  # while its cache grows, the old one is still there
             return 2 * kv_bytes_per_token(self.architecture, plan.dtype, 1)
-        return kv_bytes_of(self.architecture, plan, self.config)
+        return plan.kv_bytes

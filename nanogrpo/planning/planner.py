@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import ceil
@@ -14,7 +15,7 @@ from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
 from nanogrpo.planning.hardware import GIB, GPUS, NODE, Hardware, named_hardware
-from nanogrpo.planning.memory import HEADROOM_SHARE, ITEM_BYTES, Memory, Parts, total
+from nanogrpo.planning.memory import HEADROOM_SHARE, ITEM_BYTES, Memory, Parts, kv_bytes_per_token, total
 from nanogrpo.planning.timing import step_time
 from nanogrpo.scheduler import KV_FILL
 
@@ -215,7 +216,10 @@ class Planner:
             most = min(most, max(8, ceil(config.prompts_per_step * config.group_size / engines)))
         # vLLM frees a window's blocks whole, and holds one more. The transformers engine frees nothing.
         windows = [size + KV_BLOCK_TOKENS for size in self.shape.windows if size and self.engine == "vllm"]
+        in_engine_args = str(json.loads(config.engine_args).get("kv_cache_dtype"))
+        kv_dtype = "fp8" if self.decoding.get("kv_dtype") or "fp8" in in_engine_args else self.dtype
         return Plan(
+            kv_bytes=kv_bytes_per_token(self.architecture, kv_dtype, layout["engine_tp"]),
             window=max(windows, default=0),
             windowed_share=len(windows) / self.shape.layers,
             gpus=self.hardware.gpus,

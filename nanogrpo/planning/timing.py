@@ -4,10 +4,11 @@ bench/simulate.py runs the real scheduler on the same costs, so it checks only h
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from math import inf, prod
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from nanogrpo.config import Config
 from nanogrpo.families import Shape, backward_flops, count_parameters, forward_flops
 from nanogrpo.layout import Plan, drafts_at
 from nanogrpo.planning.hardware import Hardware, named_hardware
-from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes, kv_bytes_of
+from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
 from nanogrpo.scheduler import KV_FILL
 
 # Assumptions.
@@ -54,7 +55,7 @@ class Costs:
         self.plan = plan
         self.shape = Shape.of(architecture)
         parameters, self.active = count_parameters(architecture)
-        self.kv_bytes = kv_bytes_of(architecture, plan, config)
+        self.kv_bytes = plan.kv_bytes
         self.weight_bytes = engine_weight_bytes(self.shape, plan, experts=0)
         self.expert_bytes = engine_weight_bytes(self.shape, plan, self.shape.experts) - self.weight_bytes
         self.sync = ITEM_BYTES[plan.dtype] * parameters / SYNC_BYTES_PER_SECOND
@@ -213,3 +214,17 @@ def pass_rate_shape(size: int, flat: float) -> float:
 
 def _flat_share(size: int, shape: float) -> float:
     return min(0.999, 2 * prod((shape + index) / (2 * shape + index) for index in range(size)))
+
+
+def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: int) -> Config:
+    """Fill in --expect-tokens and --expect-flat from a run's last metrics. Its groups began with `drawn_first`."""
+
+    def mean(name: str) -> float | None:
+        values = [line[name] for line in lines[-10:] if line.get(name) is not None]
+        return sum(values) / len(values) if values else None
+
+    if config.expect_tokens is None and (length := mean("response_length")):
+        config = replace(config, expect_tokens=max(1, round(length)))
+    if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
+        config = replace(config, expect_flat=round(min(flat_share(config.group_size, drawn_first, flat), 0.99), 2))
+    return config

@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -18,15 +17,22 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import FAMILIES, parameter_shapes, unsupported
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+# Only these are passed on with a trained model. A local folder may also hold its owner's notes and keys.
+MODELS_OWN_FILES = """
+    config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    vocab.json vocab.txt merges.txt tekken.json chat_template.jinja chat_template.json *.model *.tiktoken
+""".split()
 # Without one of these, a model that has it would silently be another.
 DECISIVE_FILES = ["tokenizer_config.json", "chat_template.jinja", "generation_config.json", "adapter_config.json"]
 COMMITS: dict[str, str] = {}  # by hub name, the one commit that this run reads, whatever is pushed meanwhile
+STAND_INS: dict[str, Path] = {}  # for a model's folder that has gone, a checkpoint of the run that it started
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 CHOOSE_ANOTHER = f"Choose another model, of the families {', '.join(FAMILIES)}."
@@ -35,8 +41,8 @@ ROUND_TRIP_TEXT = "A baker's 12 loaves, or so.\n\nHow many?"
 
 def model_folder(model: str, patterns: list[str]) -> Path:
     """The folder that holds the model's files, after fetching those that match if it is on the hub."""
-    if os.path.isdir(model):
-        return Path(model)
+    if os.path.isdir(model) or model in STAND_INS:
+        return STAND_INS.get(model, Path(model))
     if model.startswith((".", "/", "~")) or os.path.exists(model):
         raise UserError(f"--model {model} is not a folder. Give a folder with config.json, or a hub name.")
     try:
@@ -139,7 +145,7 @@ def _read_json(path: Path) -> Any:
         raise UserError(f"cannot read {path} ({error}). Download it again.") from error
 
 
-class Piece(NamedTuple):
+class StoredBlock(NamedTuple):
     """A block of a parameter, as a file holds it."""
 
     file: Any
@@ -153,7 +159,7 @@ class StoredWeights:
 
     def __init__(self, files: list[Path]) -> None:
         self.folder = files[0].parent
-        self.pieces: dict[str, list[Piece]] = defaultdict(list)
+        self.pieces: dict[str, list[StoredBlock]] = defaultdict(list)
         for path in files:
             try:
                 file = safe_open(path, "pt")
@@ -165,13 +171,13 @@ class StoredWeights:
                 if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", key):
                     name = f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"
                     start = [int(expert[2]), shape[0] if expert[3] == "up" else 0, 0]
-                    self.pieces[name].append(Piece(file, key, start, [1, *shape]))
+                    self.pieces[name].append(StoredBlock(file, key, start, [1, *shape]))
                 elif shards:
-                    self.pieces[key].append(Piece(file, key, shards[key]["saved_offsets"], shape))
+                    self.pieces[key].append(StoredBlock(file, key, shards[key]["saved_offsets"], shape))
                 else:
-                    self.pieces[key] = [Piece(file, key, [0] * len(shape), shape)]
+                    self.pieces[key] = [StoredBlock(file, key, [0] * len(shape), shape)]
 
-    def find(self, name: str, shape: Sequence[int], tied: bool) -> list[Piece]:
+    def find(self, name: str, shape: Sequence[int], tied: bool) -> list[StoredBlock]:
         """A tied matrix may be stored under either of its names."""
         pieces = self.pieces[name] or (self.pieces[HEAD] if tied and name == EMBEDDING else [])
         pieces = [piece for piece in pieces if math.prod(piece.shape)]
@@ -181,7 +187,7 @@ class StoredWeights:
             raise UserError(f"{self.folder} has no {name} of shape {list(shape)}. Does its config.json match?")
         return pieces
 
-    def fill(self, block: torch.Tensor, start: Sequence[int], pieces: list[Piece]) -> torch.Tensor:
+    def fill(self, block: torch.Tensor, start: Sequence[int], pieces: list[StoredBlock]) -> torch.Tensor:
         """Read only the part of a parameter that `block` covers."""
         for piece in pieces:
             low = [max(pair) for pair in zip(start, piece.start)]
@@ -215,26 +221,25 @@ def check_weights(model: str, architecture: PreTrainedConfig) -> None:
             )
 
 
-def copy_small_files(model: str, target: Path, changed: dict[str, str] | None = None) -> list[Path]:
+def read_small_files(model: str) -> dict[str, bytes]:
     """Config and tokenizer, byte for byte: saving them anew would rename keys that older readers need."""
-    source = model_folder(model, SMALL_FILES)
-    left_out = ("checkpoint.json", "nanogrpo.json", "adapter_config.json")
-    paths = [path for pattern in SMALL_FILES for path in source.glob(pattern)]
-    paths = [path for path in paths if path.name not in left_out and not path.name.endswith(".index.json")]
-    copies = {shutil.copyfile(path, target / path.name) for path in paths}
-    for name, text in (changed or {}).items():
-        (target / name).write_text(text, encoding="utf-8")
-        copies.add(target / name)
-    return sorted(copies)
+    folder = model_folder(model, SMALL_FILES)
+    files = {path.name: path.read_bytes() for pattern in MODELS_OWN_FILES for path in folder.glob(pattern)}
+    for name in {"config.json", "tokenizer_config.json"} & set(files):
+        for module in re.findall(r'"(\w+)\.\w+"', json.dumps(json.loads(files[name]).get("auto_map"))):
+            if (code := folder / f"{module}.py").exists():
+                files |= {Path(one).name: Path(one).read_bytes() for one in [code, *get_relative_import_files(code)]}
+    return files
 
 
-def changed_files(config: Config, ends: list[int]) -> dict[str, str]:
-    """By name, so that a saved model is prompted and stops as it did in training."""
-    template = read_chat_template(config)
-    files = {"chat_template.jinja": template} if template else {}  # transformers prefers it to tokenizer_config.json's
+def small_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
+    """With these, a saved model is prompted and stops as it did in training."""
+    files = read_small_files(config.model)
+    if template := read_chat_template(config):  # transformers prefers it to tokenizer_config.json's
+        files["chat_template.jinja"] = template.encode()
     if template or config.tools:
-        path = model_folder(config.model, SMALL_FILES) / "generation_config.json"
-        files[path.name] = json.dumps((_read_json(path) if path.exists() else {}) | {"eos_token_id": ends}, indent=2)
+        generation = json.loads(files.get("generation_config.json", b"{}")) | {"eos_token_id": eos_ids}
+        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     return files
 
 

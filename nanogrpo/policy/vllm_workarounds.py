@@ -1,10 +1,18 @@
-"""Workarounds for vLLM's CPU build. A GPU needs none of them."""
+"""Workarounds for vLLM, away from engine.py. The first three are for its CPU build alone."""
 
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import ceil
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
+from transformers import MODEL_MAPPING, PreTrainedConfig
+
+from nanogrpo.families import Weights, windows_of
 
 
 def repack_weights(model: Any) -> None:
@@ -39,3 +47,68 @@ def unlink_shared_memory(engine_group: dist.ProcessGroup) -> None:
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "/dev/shm/" in line and "cpushm" in line:
             Path(line[line.index("/dev/shm/") :]).unlink(missing_ok=True)
+
+
+def users_allocator_settings() -> str:
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+
+
+def cache_blocks_for(architecture: PreTrainedConfig, kv_tokens: int, longest_sample: int, block_tokens: int) -> int:
+    """Where only some layers have a window, vLLM puts like layers into equal groups, and a block serves one group."""
+    kinds = Counter(windows_of(architecture)).values()
+    group = max(kinds) if max(kinds) < 1.5 * min(kinds) else min(kinds)
+    one_sample = sum(ceil(layers / group) for layers in kinds) * (ceil(longest_sample / block_tokens) + 1)
+    return max(kv_tokens * sum(kinds) // group // block_tokens, one_sample) + 2  # vLLM keeps one block to itself
+
+
+@contextmanager
+def keeping_transformers_usable(architecture: PreTrainedConfig) -> Iterator[None]:
+    """For a family that it has no code for, vLLM alters transformers' own class, which the trainer builds too."""
+    decoder = MODEL_MAPPING[type(architecture)]
+    original = decoder.__init__
+    try:
+        yield
+    finally:
+        if decoder.__init__ is not original:
+            decoder.__init__ = original
+            decoder.do_not_compile = True  # vLLM's instance has a value of its own
+
+
+def cache_only_at_block_ends(prefix_cache: Any, block_tokens: int) -> None:
+    """vLLM looks for newly filled blocks twice for each decoded token. A later look finds all that it missed."""
+    cache_blocks = prefix_cache.cache_blocks
+
+    def when_due(request: Any, tokens: int) -> None:
+        if tokens % block_tokens == 0 or tokens <= request.num_prompt_tokens:
+            cache_blocks(request, tokens)
+
+    prefix_cache.cache_blocks = when_due
+
+
+def load_experts_whole(weights: Weights, experts: dict[str, Any]) -> Weights:
+    """Pass on all weights but the experts'. vLLM would load those an expert at a time, which takes seconds."""
+    for name, tensor in weights:
+        module_name, _, kind = name.rpartition(".")
+        if module := experts.get(module_name):
+            parameter_name = "w13_weight" if kind == "gate_up_proj" else "w2_weight"
+            shard_ids = ["w1", "w3"] if kind == "gate_up_proj" else ["w2"]
+            for shard_id, shard in zip(shard_ids, tensor.chunk(len(shard_ids), dim=1)):
+                parameter = getattr(module, parameter_name)  # during a reload, a placeholder that collects its parts
+                parameter.weight_loader(parameter, shard, parameter_name, shard_id=shard_id, expert_id=0)
+            del shard
+        else:
+            yield name, tensor
+        del tensor
+
+
+def unsplit_experts(model: Any) -> dict[str, Any]:
+    """By transformers' name, the modules that hold all of a layer's experts. Under vLLM's own EP none does."""
+    modules = (module for module in model.modules() if type(module).__name__ == "RoutedExperts")
+    return {module.layer_name: module for module in modules if not module.moe_config.moe_parallel_config.use_ep}
+
+
+def quiet_graph_capture() -> None:
+    """The V2 runner draws progress bars whatever it is told, which a log gets as hundreds of lines."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    cudagraph_utils.tqdm = lambda items, **_: items

@@ -12,14 +12,14 @@ from nanogrpo.policy.lora import is_adapter
 from nanogrpo.policy.pretrained import HEAD, StoredWeights
 
 
-def as_stored(name: str, tensor: Tensor, first_expert: int = 0) -> Iterator[tuple[str, Tensor]]:
+def as_stored(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Views of a parameter under its names on disk, where each expert has three matrices of its own."""
     prefix, _, kind = name.rpartition(".")
     if not prefix.endswith(".experts"):
         yield name, tensor
         return
     parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
-    for expert, fused in enumerate(tensor, first_expert):
+    for expert, fused in enumerate(tensor):
         for part, matrix in zip(parts, fused.chunk(len(parts))):
             yield f"{prefix}.{expert}.{part}.weight", matrix
 

@@ -18,7 +18,7 @@ from nanogrpo.policy.recompute import Kept
 CPU_QUERIES = 2048  # in a run; the CPU's kernel takes its window as a matrix of queries x keys
 
 
-class Call(NamedTuple):
+class WindowCall(NamedTuple):
     rows: slice  # of this rank's queries
     places: Tensor  # of each run's keys, among those of all ranks
     queries: Spans
@@ -73,7 +73,7 @@ class Window:
             counts, keys_by_run = zip(*some)
             places = torch.from_numpy(np.concatenate(keys_by_run)).to(device)
             spans = Spans.of(list(counts), device), Spans.of(list(map(len, keys_by_run)), device)
-            self.calls.append(Call(slice(start, start + sum(counts)), places, *spans))
+            self.calls.append(WindowCall(slice(start, start + sum(counts)), places, *spans))
             start += sum(counts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:

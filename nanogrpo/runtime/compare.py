@@ -18,12 +18,12 @@ from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
 from nanogrpo.families import quirks_of
 from nanogrpo.layout import Plan, build_ranks
-from nanogrpo.packing import WholeSamples
+from nanogrpo.packing import split
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.policy.weights import whole
 from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Batch, Decoding, Sample
-from nanogrpo.trainer import build_trainer
+from nanogrpo.train import build_trainer
 
 SMALL = dict(vocab_size=320, hidden_size=128, intermediate_size=128, num_attention_heads=4, num_key_value_heads=2)
 SMALL |= dict(head_dim=32, moe_intermediate_size=64, pad_token_id=0)
@@ -72,10 +72,12 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
         architecture.to_json_file(f"{folder}/config.json")  # save_pretrained would write only on rank 0
         save_file(dict(theirs.named_parameters()), f"{folder}/model.safetensors")
         trainer = build_trainer(Config(model=folder), plan, architecture, build_ranks(plan, device))
-    [micro] = trainer.split(Batch(1, 1, [samples]))[0].micro_batches
-    logprobs, _ = trainer.policy(micro.row, 1.0)
+    [replica] = split(Batch(1, 1, [samples]), trainer.config, plan, architecture)
+    [micro] = replica.minibatches[0].micro_batches
+    row = trainer.pack(micro)
+    logprobs, _ = trainer.policy(row, 1.0)
     (logprobs.sum() / len(expected)).backward()
-    [got] = WholeSamples(micro.row, trainer.ranks.replicas.get_group("row")).gather([logprobs])
+    [got] = trainer.whole_samples([logprobs], row, micro)
     trainer.policy.drop_gathered_weights()
     shards = [(name, one.grad) for name, one in trainer.policy.named_parameters() if one.grad is not None]
     ours = dict(whole(shards, device, torch.float32))
@@ -85,7 +87,7 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
 
 def layouts(architecture: PreTrainedConfig, ranks: int) -> list[Plan]:
     sizes = dict(gpus=ranks, rollout_gpus=0, engine_tp=1, tp=1, cp=ranks, ep=1, tokens_per_gpu=256, recompute_layers=1)
-    unused = dict(rollout_kv_tokens=0, lender_kv_tokens=0, engine_max_samples=0)
+    unused = dict(rollout_kv_tokens=0, lender_kv_tokens=0, engine_max_samples=0, kv_bytes=0)
     plan = Plan(engine=None, dtype="float32", reduce_once=False, offload=False, **sizes, **unused)  # type: ignore[arg-type]
     takes_tp = ranks == 2 and quirks_of(architecture).qk_norm != "all heads"
     return [plan, replace(plan, cp=1, tp=2)] if takes_tp else [plan]

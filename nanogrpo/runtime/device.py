@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nanogrpo.layout import Ranks
+from nanogrpo.policy.vllm_workarounds import users_allocator_settings
 
 PINNED_ROUNDING = "pinned_max_round_threshold_mb"
 ENGINE_ADVICE = (
@@ -39,11 +40,7 @@ def out_of_memory(error: BaseException, phase: str) -> str | None:
     return None
 
 
-def users_allocator_settings() -> str:
-    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-
-
-def tune_allocator(device: torch.device, vocab_size: int, offload: bool = False) -> None:
+def tune_allocator(device: torch.device, vocab_size: int, offload: bool) -> None:
     """For training. Call it only once the engine is built: engine TP's all-reduce crashes under expandable segments."""
     if device.type == "cuda":
         # Rows of ever different lengths would fragment a plain cache.

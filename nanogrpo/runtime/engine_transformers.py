@@ -178,6 +178,9 @@ class TransformersEngine:
         for parameter in self.model.parameters():
             parameter.data = parameter.new_empty(0)
 
+    def close(self) -> None:
+        self.sleep()
+
 
 def _visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
     """[queries, keys], from their positions."""

@@ -1,57 +1,57 @@
-"""A rank's start and end, which train.py and rollout.py share: plan, coordinator, queues, groups, engine, errors."""
+"""A rank's life cycle, which train.py and rollout.py share: plan, start the coordinator, join the world, work, end."""
 
 import gc
 import os
 import signal
 import sys
+import textwrap
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
-from torch.distributed.checkpoint import CheckpointException
 from transformers import PreTrainedConfig
 
+from nanogrpo.checkpoint import checkpoint_folder, checkpoint_steps
 from nanogrpo.config import Config
-from nanogrpo.engine import VllmEngine
 from nanogrpo.errors import STOP_SIGNALS, UserError, exit_with_parent, fail, leave
 from nanogrpo.layout import Plan, Ranks, build_ranks, share
-from nanogrpo.output.outdir import stored_metrics, stored_record
+from nanogrpo.output.history import source_digests
+from nanogrpo.output.outdir import default_out, stored_metrics, stored_record
 from nanogrpo.output.terminal import say
-from nanogrpo.planning.advice import with_measurements
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.hardware import Hardware, find_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.policy.pretrained import COMMITS, read_architecture, weight_files
-from nanogrpo.queues import Address, Done, Exit, Link, Signalled
+from nanogrpo.planning.timing import with_measurements
+from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
+from nanogrpo.queues import Address, Done, Exit, Failed, Link, Note, Signalled, Training
 from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
-from nanogrpo.runtime.engine_transformers import TransformersEngine
-from nanogrpo.runtime.remote import RemoteSample
 from nanogrpo.runtime.world import decline_to_join, join_world
-from nanogrpo.sampler import Engine
 
 COORDINATOR = "nanogrpo coordinator"  # its process's name
-ENGINES: dict[str, Callable[..., Engine]] = {"vllm": VllmEngine, "transformers": TransformersEngine}
 LEAST_JOIN_SECONDS = 120  # ranks differ in how long they take to import torch
+DEBUG_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
 class Job:
+    config: Config
     plan: Plan
     architecture: PreTrainedConfig
     ranks: Ranks
     link: Link
-    engine: Engine | None  # None in a replay
     eos_ids: list[int]
     out: Path
     first_step: int  # the weights' version at the start: 0, or that of the checkpoint to resume from
+    cleanup: ExitStack  # for a process that goes on after the job
 
     def begin(self) -> None:
         """Wait until every rank is ready. From here on, SIGTERM and Ctrl-C ask for an orderly stop."""
@@ -70,76 +70,121 @@ class Job:
         if self.ranks.rank == 0:
             self.link.send(message)
 
-    def keep_going(self) -> bool:
-        """Trainers ask between micro-batches, and all get the same answer."""
+    def say(self, text: str) -> None:
+        """All trainers call it. It is printed once, and again for each rank whose text differs."""
+        self.tell(Note(text))
+        if text != share(text, self.ranks.trainers_host):
+            self.link.send(Note(textwrap.indent(text, f"rank {self.ranks.rank}: ")))
+
+    def keep_going(self, done: int, total: int) -> bool:
+        """Trainers ask between micro-batches, and all get the same answer. After a signal it is no."""
+        self.tell(Training(done, total))
         self.link.enter("training")
         stopping = torch.tensor(int(self.link.stopping))
         dist.all_reduce(stopping, group=self.ranks.trainers_host)
         return not stopping
 
 
-class Connection(NamedTuple):
-    plan: Plan
-    architecture: PreTrainedConfig
-    device: torch.device
-    link: Link
+def run_job(config: Config, work: Callable[[Job], None], training: bool, owns_process: bool) -> None:
+    """A job that owns its process ends it. Any other cleans up, and returns or raises."""
+    owns_process |= int(os.environ.get("WORLD_SIZE", 1)) > 1  # only an exit gets a rank out of a broken collective
+    if (config.gpus or config.gpu) and not config.plan:
+        raise UserError("--gpus and --gpu describe another machine, so they need --plan.")
+    if dist.is_initialized():
+        raise UserError("a job starts torch.distributed itself. Call destroy_process_group() first.")
+    if config.debug:
+        timeout = DEBUG_TIMEOUT_SECONDS
+        config = replace(config, reward_workers=1, reward_timeout=timeout, stall_timeout=timeout)
+    source_digests()  # of the code that has just been imported
+
+    link = None
+    outcome = Exit(0)
+    with ExitStack() as cleanup:
+        _prepare_process(cleanup, owns_process)
+        try:
+            plan, architecture, hardware = _plan(config, training)
+            if not config.plan:
+                plan, device, link = _connect(config, plan, architecture, hardware, owns_process)
+                cleanup.callback(link.close)
+                cleanup.callback(_end_coordinator, grace_seconds=10)
+                outcome = _work(work, config, plan, architecture, build_ranks(plan, device), link, cleanup)
+        except BaseException as error:
+            if owns_process:
+                _report(error, link)
+            if link:
+                link.send(Failed(repr(error)))
+            raise
+        if owns_process:
+            _end_coordinator(grace_seconds=10)
+            leave(outcome.status)
+    if outcome.status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if outcome.status:
+        sys.exit(outcome.status)
 
 
-@contextmanager
-def running(config: Config, training: bool) -> Iterator[Job]:
-    """Start this rank, and end its process when the block ends, for whatever reason."""
-    gc.freeze()  # searching the libraries' objects for garbage would take a fifth of start-up, and pause steps
-    gc.enable()
-    connection = None
-    try:
+def _prepare_process(cleanup: ExitStack, owns_process: bool) -> None:
+    cleanup.enter_context(patch.dict(os.environ))
+    for number in STOP_SIGNALS:
+        cleanup.callback(signal.signal, number, signal.getsignal(number))
+    cleanup.callback(_release_device)
+    cleanup.callback(_end_coordinator, grace_seconds=0)  # if connecting fails
+    if owns_process:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save yet
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            _die_with(os.getppid())
-        connection = connect(config, training, owns_process=True)
-        if not connection:
-            leave(0)
-        job = start(config, connection)
-        if isinstance(job, Exit):
-            _leave(job)
-        yield job
-        _leave(finish(connection.link))
-    except (Exception, CheckpointException) as error:
-        _report(error, connection.link if connection else None)
+    if owns_process and "TORCHELASTIC_RUN_ID" in os.environ:
+        _die_with(os.getppid())
 
 
-def connect(config: Config, training: bool, owns_process: bool) -> Connection | None:
-    """Plan the job, and join its other processes. With --plan there is none, and nothing more to do."""
-    is_first = os.environ.get("RANK", "0") == "0"
-    COMMITS.clear()
+def _plan(config: Config, training: bool) -> tuple[Plan, PreTrainedConfig, Hardware]:
     stored = stored_record(config)
-    if commit := stored.get("model_commit"):
-        COMMITS[config.model] = commit
+    _pin_model(config, stored)
     architecture = read_architecture(config)
     hardware = find_hardware(config)
     drawn_first = stored.get("pilot_samples") or stored.get("group_size")
     measured = with_measurements(config, stored_metrics(config), drawn_first) if drawn_first else config
     plan = make_plan(measured, architecture, hardware, training)
-    if is_first:
+    if os.environ.get("RANK", "0") == "0":
         describe = explain if config.plan else summarize
         say(describe(measured, architecture, hardware, plan))
-    if config.plan:
-        return None
+    return plan, architecture, hardware
+
+
+def _pin_model(config: Config, stored: dict[str, Any]) -> None:
+    """A resume reads the same hub commit. If a local model has gone, a checkpoint has all that is needed of it."""
+    COMMITS.clear()
+    STAND_INS.clear()
+    if commit := stored.get("model_commit"):
+        COMMITS[config.model] = commit
+    elif stored and not os.path.exists(config.model) and not (config.lora_rank or config.kl_coef):
+        out = Path(config.out or default_out(config))
+        STAND_INS.update({config.model: checkpoint_folder(out, step) for step in checkpoint_steps(out)[-1:]})
+
+
+def _connect(
+    config: Config, plan: Plan, architecture: PreTrainedConfig, hardware: Hardware, owns_process: bool
+) -> tuple[Plan, torch.device, Link]:
+    """Join the job's other processes. Rank 0's plan holds for all."""
     if hardware.is_gpu:
         compilers.set_up_caches()
     if hardware.is_gpu and plan.engine == "vllm":
         compilers.check_compiler()
+    is_first = os.environ.get("RANK", "0") == "0"
     address = start_coordinator(config, plan, architecture, hardware) if is_first else None
     device = join_world(patience=max(config.stall_timeout, LEAST_JOIN_SECONDS))
     plan, address, commits = share((plan, address, dict(COMMITS)))
     COMMITS.update(commits)
-    return Connection(plan, architecture, device, Link(address, dist.get_rank(), config.stall_timeout, owns_process))
+    return plan, device, Link(address, dist.get_rank(), config.stall_timeout, owns_process)
 
 
-def start(config: Config, connection: Connection) -> Job | Exit:
-    """Build the process groups and the engine, unless the coordinator finds that the run is over."""
-    plan, architecture, device, link = connection
-    RemoteSample.fetch = link.fetch
-    ranks = build_ranks(plan, device)
+def _work(
+    work: Callable[[Job], None],
+    config: Config,
+    plan: Plan,
+    architecture: PreTrainedConfig,
+    ranks: Ranks,
+    link: Link,
+    cleanup: ExitStack,
+) -> Exit:
     orders = link.receive_one()  # the data, the rewards and the folder are in order
     if isinstance(orders, Exit):
         return orders
@@ -149,26 +194,10 @@ def start(config: Config, connection: Connection) -> Job | Exit:
     weight_files(config.model)  # other machines may have to download them
     dist.all_reduce(torch.zeros(1))  # wait for those here: vLLM's groups have a short time-out
     link.enter("starting")
-    engine = ENGINES[plan.engine](config, plan, architecture, ranks, orders.eos_ids) if plan.engine else None
-    if engine and ranks.trains:
-        engine.sleep()
-    return Job(
-        plan=plan,
-        architecture=architecture,
-        ranks=ranks,
-        link=link,
-        engine=engine,
-        eos_ids=orders.eos_ids,
-        out=Path(orders.out),
-        first_step=orders.step,
-    )
-
-
-def finish(link: Link) -> Exit:
-    """Wait until all ranks are done and the logs are written."""
+    work(Job(config, plan, architecture, ranks, link, orders.eos_ids, Path(orders.out), orders.step, cleanup))
     link.enter("waiting")
     link.send(Done())
-    return link.receive_one()
+    return link.receive_one()  # once all ranks are done and the logs are written
 
 
 def start_coordinator(config: Config, plan: Plan, architecture: PreTrainedConfig, hardware: Hardware) -> Address:
@@ -184,9 +213,9 @@ def start_coordinator(config: Config, plan: Plan, architecture: PreTrainedConfig
 
 def _coordinate(parent: int, *args: Any) -> None:
     _die_with(parent)
-    from nanogrpo.runtime import coordinator
+    from nanogrpo.runtime import startup  # only this process pays for its imports
 
-    coordinator.main(*args)
+    startup.main(*args)
 
 
 def _die_with(parent: int) -> None:
@@ -201,12 +230,6 @@ def _appears(path: Path) -> bool:
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(1)
     return path.exists()
-
-
-def _leave(message: Exit) -> NoReturn:
-    for child in torch.multiprocessing.active_children():
-        child.join(10)
-    leave(message.status)
 
 
 def _report(error: BaseException, link: Link | None) -> NoReturn:
@@ -225,3 +248,18 @@ def _report(error: BaseException, link: Link | None) -> NoReturn:
         link.fail(message, details)
     decline_to_join(message)
     fail(message, details)
+
+
+def _end_coordinator(grace_seconds: float) -> None:
+    for child in torch.multiprocessing.active_children():
+        if child.name == COORDINATOR:
+            child.join(grace_seconds)
+            child.kill()
+            child.join()
+
+
+def _release_device() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,44 +1,63 @@
-"""What the coordinator does before the first sample: read the data, start the rewards, and open the run's folder."""
+"""The coordinator's process: it reads the data, starts users' code, opens the run's folder, and runs the Coordinator."""
 
+import hashlib
 import math
+import signal
+import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import traceback
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
+from nanogrpo.checkpoint import Commits, weight_checksums
 from nanogrpo.config import MOST_SAMPLES, Config
+from nanogrpo.coordinator import Coordinator
+from nanogrpo.data.chat import end_of_turn
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data
 from nanogrpo.environment.environment import Environment
-from nanogrpo.errors import UserError
+from nanogrpo.errors import STOP_SIGNALS, UserError
 from nanogrpo.layout import Plan
-from nanogrpo.output.identity import LORA
-from nanogrpo.output.outdir import OutDir, default_out
+from nanogrpo.output.monitor import Monitor
+from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, stored_record
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
+from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
-from nanogrpo.recipes import RECIPES
+from nanogrpo.queues import Exit, Post, Start
 from nanogrpo.runtime.replay import ReplayScheduler
+from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Prompt
 from nanogrpo.scheduler import Scheduler
 
 
-@dataclass
-class Run:
-    config: Config
-    out: OutDir
-    scheduler: Scheduler
-    environment: Any = None  # None in a replay
-
-    @property
-    def reward_files(self) -> list[Path]:
-        """And the other files of the user's that shape what is learned."""
-        template = [Path(self.config.chat_template).expanduser().resolve()] if self.config.chat_template else []
-        return [*(self.environment.files if self.environment else []), *template]
+def main(
+    config: Config, plan: Plan, architecture: PreTrainedConfig, hardware: Hardware, host: str | None, pipe: Connection
+) -> None:
+    for number in STOP_SIGNALS:  # the ranks get these too, and ask for an orderly stop
+        signal.signal(number, signal.SIG_IGN)
+    if config.debug:  # for a breakpoint in loss.py; multiprocessing has closed it
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    post = Post(plan.gpus)
+    pipe.send(post.serve(host))
+    supervisor = Supervisor(post, config.stall_timeout)
+    try:
+        with ExitStack() as cleanup:
+            status = Startup(config, plan, architecture, supervisor, cleanup).coordinate(hardware)
+    except UserError as error:
+        supervisor.abort(str(error))
+    except OSError as error:
+        supervisor.abort(f"{error}. Put that right, and run the same command again.")
+    except Exception as error:
+        supervisor.abort(f"the coordinator failed: {error!r}", traceback.format_exc())
+    supervisor.exit(Exit(status))
 
 
 @dataclass
@@ -46,18 +65,53 @@ class Startup:
     config: Config
     plan: Plan
     architecture: PreTrainedConfig
-    tokenizer: Any
-    eos_ids: list[int]
-    post: Callable[[int, Any], None]
+    supervisor: Supervisor
+    cleanup: ExitStack
+    environment: Any = None  # a replay has none
+    users_files: list[Path] = field(default_factory=list)  # those that shape what is learned
+    inputs: dict[str, str] = field(default_factory=dict)  # digests of what else may change between two starts
+    unsampled: dict[str, int] = field(default_factory=dict)
 
-    def training(self) -> Run:
+    def coordinate(self, hardware: Hardware) -> int:
+        """Returns the job's exit status."""
         config = self.config
-        if config.replay:
-            longest = config.max_prompt_tokens + config.max_new_tokens
-            file = RolloutFile(config.replay, self.architecture.vocab_size, longest)
-            out = self.open_folder({"data set": file.fingerprint})
-            return Run(config, out, ReplayScheduler(config, self.plan, file, out.step))
-        data, environment = self.load_data(config)
+        self.tokenizer = pretrained.load_tokenizer(config)
+        self.eos_ids = pretrained.eos_ids(config.model, self.tokenizer)
+        if config.chat_template or config.tools:
+            self.eos_ids = sorted({*self.eos_ids, end_of_turn(self.tokenizer)} - {None})
+        if config.chat_template:
+            self.users_files.append(Path(config.chat_template).expanduser().resolve())
+        stored_config = pretrained.model_folder(config.model, ["config.json"]) / "config.json"
+        self.inputs["config.json of --model"] = hashlib.sha256(stored_config.read_bytes()).hexdigest()[:16]
+
+        prepare = self.sampling if not self.plan.trainers else self.replay if config.replay else self.training
+        scheduler, out = prepare()
+        is_finished = out.is_finished(scheduler.last_step)
+        out.record_start(self.users_files, self.inputs, trains=not is_finished)
+        if is_finished:
+            say(
+                f"{out.path} is finished, at step {out.ending['step']}. Raise --steps or --epochs to go on. {START_OVER}"
+            )
+            return 0
+        out.begin(self.plan, pretrained.COMMITS.get(config.model))
+        monitor = Monitor(config, self.plan, scheduler, out, hardware.flops, self.unsampled, partial(self.post, 0))
+        if out.resumed and not monitor.pending:
+            scheduler.skip_evaluation()
+        commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
+        coordinator = Coordinator(scheduler, self.environment, monitor, self.supervisor, commits, self.architecture)
+
+        self.supervisor.send_all(Start(str(out.path), out.step, self.eos_ids))
+        coordinator.run()
+        monitor.close(was_signalled=bool(coordinator.signal_number))
+        return 128 + coordinator.signal_number if coordinator.signal_number else 0
+
+    def post(self, key: int, event: Any) -> None:
+        """From any thread of this process."""
+        self.supervisor.post.inbox.put((key, time.time(), event))
+
+    def training(self) -> tuple[Scheduler, OutDir]:
+        config = self.config
+        data = self.load_data(config)
         evaluation = _within_limit(list(data.evaluations.values()), config.eval_samples, most=None)
         out = self.open_folder(data.identity)
         cursor = out.resumed.cursor if out.resumed else 0
@@ -67,45 +121,36 @@ class Startup:
             end = config.epochs * data.epoch_size
             size = config.prompts_per_step
             last_step = max(math.ceil(end / size), out.step + math.ceil((end - cursor) / size))
-        scheduler = Scheduler(
-            config,
-            self.plan,
-            prompt_at=data.prompt_at,
-            last_step=config.steps or last_step,
-            end=end,
-            evaluation=evaluation,
-            step=out.step,
-            cursor=cursor,
-        )
-        return Run(config, out, scheduler, environment)
+        last_step = config.steps or last_step
+        return Scheduler(config, self.plan, data.prompt_at, last_step, end, evaluation, out.step, cursor), out
 
-    def sampling(self) -> Run:
-        """rollout.py's run is one evaluation, under the training settings."""
+    def replay(self) -> tuple[Scheduler, OutDir]:
         config = self.config
-        data_is_given = config.data != RECIPES.get(config.recipe or "", {}).get("data", Config.data)
-        if config.eval_data and not data_is_given:
-            data, environment = self.load_data(replace(config, data=(), eval_every=1))
-        else:
-            data, environment = self.load_data(replace(config, eval_every=0))
-            if config.eval_data:
-                say("warning: with --data given, --eval-data is not sampled. Give one of the two.")
+        longest = config.max_prompt_tokens + config.max_new_tokens
+        file = RolloutFile(str(config.replay), self.architecture.vocab_size, longest)
+        out = self.open_folder({"data set": file.fingerprint})
+        return ReplayScheduler(config, self.plan, file, out.step), out
+
+    def sampling(self) -> tuple[Scheduler, OutDir]:
+        """rollout.py's run is one evaluation."""
+        config = self.config
+        data = self.load_data(
+            replace(config, data=(), eval_every=1) if config.eval_data else replace(config, eval_every=0)
+        )
         sets = list((data.train or data.evaluations).values())
-        prompts = _within_limit(sets, config.group_size, most=config.eval_prompts)
-        config = replace(
-            config,
-            eval_samples=config.group_size,
-            eval_temperature=config.temperature,
-            eval_top_p=config.top_p,
-            eval_top_k=config.top_k,
-            eval_max_new_tokens=None,
-            out=config.out or f"{default_out(config)}-samples-{time.strftime('%Y%m%d-%H%M%S')}",
+        prompts = _within_limit(sets, config.eval_samples, most=config.eval_prompts)
+        say(
+            f"sampling {config.eval_samples} for each prompt, of up to {config.eval_max_new_tokens:,} tokens, at "
+            f"temperature {config.eval_temperature:g}, top-p {config.eval_top_p:g} and top-k {config.eval_top_k}"
         )
         pretrained.check_weights(config.model, self.architecture)
+        folder = config.out or f"{default_out(config)}-samples-{time.strftime('%Y%m%d-%H%M%S')}"
         scheduler = Scheduler(config, self.plan, data.prompt_at, last_step=0, evaluation=prompts)
-        return Run(config, OutDir(config, None), scheduler, environment)
+        return scheduler, OutDir(replace(config, out=folder), None)
 
-    def load_data(self, config: Config) -> tuple[Data, Environment]:
-        environment = Environment(config, self.tokenizer, self.eos_ids, self.post)
+    def load_data(self, config: Config) -> Data:
+        environment = self.environment = Environment(config, self.tokenizer, self.eos_ids, self.post)
+        self.cleanup.callback(environment.close)
         if getattr(self.tokenizer, "was_mislabelled", False):
             say("tokenizer: the class that its config names would garble text, so tokenizer.json is used as it is")
         data = load_data(config, self.tokenizer, environment.schemas)
@@ -114,16 +159,22 @@ class Startup:
         for source in data.evaluations or ([] if self.plan.trainers else data.train):
             if config.given_pass_reward is None and (function := environment.correctness(source)):
                 say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
-        return data, environment
+        self.users_files += environment.files
+        self.inputs |= {f"the evaluation set {name}": digest for name, digest in data.evaluation_digests.items()}
+        self.unsampled = data.unsampled
+        return data
 
     def open_folder(self, data: dict[str, Any]) -> OutDir:
+        config = self.config
+        is_gone = config.model in pretrained.STAND_INS
+        model = stored_record(config)["identity"]["model"] if is_gone else pretrained.fingerprint(config.model)
         # The seed orders the data, so under another one the cursor would skip some prompts and repeat others.
-        identity = {"model": pretrained.fingerprint(self.config.model), "--seed": self.config.seed, **data}
-        if self.config.lora_rank:
-            identity[LORA] = [self.config.lora_rank, self.config.lora_alpha]
-        out = OutDir(self.config, identity)
+        identity = {"model": model, "--seed": config.seed, **data}
+        if config.lora_rank:
+            identity |= {LORA: [config.lora_rank, config.lora_alpha], "base checksums": weight_checksums(config.model)}
+        out = OutDir(config, identity)
         if not out.resumed:
-            pretrained.check_weights(self.config.model, self.architecture)
+            pretrained.check_weights(config.model, self.architecture)
         return out
 
 

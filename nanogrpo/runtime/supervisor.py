@@ -22,7 +22,6 @@ class Supervisor:
         self.pulsed_at = 0.0
         self.stopping = False
 
-    @property
     def all_done(self) -> bool:
         return len(self.done) == len(self.phases)
 

@@ -9,7 +9,7 @@ from test_data import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, p
 
 from nanogrpo.data.chat import ASK_FOR_LETTER
 from nanogrpo.errors import UserError
-from nanogrpo.output.identity import difference
+from nanogrpo.output.outdir import difference
 
 ASSISTANT = {"role": "assistant", "content": "It is \\boxed{42}."}
 

@@ -10,10 +10,11 @@ import pytest
 
 import tiny
 from launch import ROOT
+from nanogrpo.checkpoint import Manifest, checkpoint_folder
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.output import history
-from nanogrpo.output.outdir import Manifest, OutDir, checkpoint_folder
+from nanogrpo.output.outdir import OutDir
 
 
 def begin(config, identity="a"):

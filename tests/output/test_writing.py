@@ -8,10 +8,11 @@ import time
 import numpy as np
 
 import tiny
+from nanogrpo.checkpoint import checkpoint_folder
 from nanogrpo.config import Config
 from nanogrpo.output import rollouts
 from nanogrpo.output.monitor import Monitor
-from nanogrpo.output.outdir import OutDir, checkpoint_folder
+from nanogrpo.output.outdir import OutDir
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.runtime.remote import RemoteSample, hold_back
 from nanogrpo.sample import Group, Prompt, Score

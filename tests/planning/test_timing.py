@@ -14,10 +14,10 @@ from bench.simulation import Job, Simulation
 from nanogrpo.engine import _cheaper_decoding
 from nanogrpo.errors import UserError
 from nanogrpo.output.timeline import ADVICE, Timeline
-from nanogrpo.planning.advice import Advisor, with_measurements
+from nanogrpo.planning.advice import Advisor
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.planning.timing import Costs, flat_share, step_time
+from nanogrpo.planning.timing import Costs, flat_share, step_time, with_measurements
 
 EIGHT_B = "--recipe qwen3-8b --gpus 8 --gpu"
 

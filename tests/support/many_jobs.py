@@ -4,11 +4,10 @@ import json
 import sys
 from pathlib import Path
 
-from nanogrpo.rollout import rollout
-from nanogrpo.train import train
-
 from nanogrpo.config import parse
 from nanogrpo.errors import UserError, quiet_libraries, say_error
+from nanogrpo.rollout import rollout
+from nanogrpo.train import train
 
 quiet_libraries()
 for name, (script, *flags) in json.loads(Path(sys.argv[1]).read_text()).items():

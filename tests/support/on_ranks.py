@@ -13,13 +13,12 @@ import torch.distributed as dist
 import compare
 import edits
 import tiny
-from nanogrpo import loss
+from nanogrpo import checkpoint, loss
+from nanogrpo.checkpoint import Manifest, checkpoint_folder
 from nanogrpo.errors import fail, quiet_libraries
+from nanogrpo.export import export_policy
 from nanogrpo.layout import share
-from nanogrpo.output.outdir import Manifest, checkpoint_folder
 from nanogrpo.policy.experts import MixtureOfExperts
-from nanogrpo.runtime import checkpoint
-from nanogrpo.runtime.model_files import export_policy
 from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 

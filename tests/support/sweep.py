@@ -9,12 +9,11 @@ import time
 from dataclasses import replace
 from unittest.mock import patch
 
-from nanogrpo.train import train
-
 from launch import REWARDS
 from nanogrpo import loss
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.train import train
 
 models, out, engine = sys.argv[1:]
 config = Config(

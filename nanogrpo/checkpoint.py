@@ -1,0 +1,229 @@
+"""Checkpoints, at any layout. Each trainer writes its tensors, and the coordinator commits the folder.
+
+torch.distributed.checkpoint writes them as safetensors: its own format has a pickle, which a resume would run.
+"""
+
+import json
+import os
+import re
+import shutil
+import threading
+import zlib
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from nanogrpo.config import Config
+from nanogrpo.errors import UserError
+from nanogrpo.policy.pretrained import COMMITS, weight_files
+from nanogrpo.queues import Link, Saved
+from nanogrpo.trainer import Trainer
+
+FORMAT_VERSION = 1
+LORA_FORMAT_VERSION = 2  # such a checkpoint lacks the base, so a release that knows no LoRA must refuse it
+SHARD_FILE_BYTES = 2**30  # of a rank's share; the writer holds a file in memory
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """checkpoint.json: all that a resume needs besides tensors."""
+
+    step: int
+    cursor: int  # the position of the first prompt that is still to be trained on
+    metrics: dict[str, Any]  # the step's line, which may have been waiting for its evaluation
+    checksums: dict[str, int]  # CRC-32 by file
+    format_version: int = FORMAT_VERSION
+    lora: dict[str, Any] | None = None  # rank and alpha; the base's name, hub commit, fingerprint and checksums
+
+    def to_json(self) -> bytes:
+        stored = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(stored, indent=1).encode()
+
+
+def checkpoint_folder(out: Path, step: int, partial: bool = False) -> Path:
+    suffix = ".partial" if partial else ""
+    return out / "checkpoints" / f"step-{step:06d}{suffix}"
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def damaged(path: Path, cause: object) -> UserError:
+    return UserError(
+        f"the checkpoint file {path} is damaged ({cause}). Move its step's folder away to use the one before."
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / "checkpoint.json"
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] > LORA_FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {stored['format_version']}. Upgrade nanogrpo to open it.")
+        return Manifest(**stored)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise damaged(path, error) from error
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(content)
+    flush(partial)
+    partial.replace(path)
+
+
+def checkpoint_steps(out: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in out.glob("checkpoints/*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def describe_lora(config: Config) -> dict[str, Any]:
+    base = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
+    return {"rank": config.lora_rank, "alpha": config.lora_alpha, "base": base, "commit": COMMITS.get(config.model)}
+
+
+def weight_checksums(model: str) -> list[int]:
+    """Adapters fit only the very weights that they were trained on."""
+    return [checksum(path) for path in weight_files(model)]
+
+
+def state_of(trainer: Trainer) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for name, parameter in trainer.policy.named_parameters():
+        if parameter.requires_grad:
+            adam = trainer.optimizer.state[parameter]
+            state[name] = parameter.detach()
+            state |= {f"adam.{moment}.{name}": adam[moment] for moment in ("exp_avg", "exp_avg_sq")}
+    state["adam.step"] = adam["step"].clone().view(1)
+    return state
+
+
+def verify(folder: Path, manifest: Manifest, part: int = 0, parts: int = 1) -> None:
+    """Check every `parts`-th file against its checksum."""
+    for name in sorted(manifest.checksums)[part::parts]:
+        if not (folder / name).is_file():
+            raise damaged(folder / name, "it is missing")
+        if checksum(folder / name) != manifest.checksums[name]:
+            raise damaged(folder / name, "its checksum is wrong")
+
+
+def restore(trainer: Trainer, out: Path, step: int) -> None:
+    folder = checkpoint_folder(out, step)
+    group = trainer.ranks.trainers_host
+    verify(folder, read_manifest(folder), group.rank(), group.size())
+    dist.barrier(group)  # nothing is read until every file is known to be whole
+    state = state_of(trainer)
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), process_group=group)
+    for adam in trainer.optimizer.state.values():
+        adam["step"].copy_(state["adam.step"][0])
+
+
+class Saver:
+    """Copies the state to the host, and writes it while training goes on."""
+
+    def __init__(self, trainer: Trainer, out: Path, step: int, link: Link, small_files: dict[str, bytes]) -> None:
+        self.small_files = small_files
+        self.trainer = trainer
+        self.out = out
+        self.saved_step = step
+        self.link = link
+        self.writing: threading.Thread | None = None
+
+    def save(self, step: int) -> None:
+        if step != self.saved_step:
+            self.wait()
+            dist.barrier(self.trainer.ranks.trainers_host)  # so that no rank waits out a slow disk inside NCCL
+            self.saved_step = step
+            copies = {name: tensor.to("cpu", copy=True) for name, tensor in state_of(self.trainer).items()}
+            self.writing = threading.Thread(target=self._write, args=(step, copies), daemon=True)
+            self.writing.start()
+
+    def wait(self) -> None:
+        self.link.enter("saving")
+        if self.writing:
+            self.writing.join()
+
+    def _write(self, step: int, state: dict[str, Tensor]) -> None:
+        folder = checkpoint_folder(self.out, step, partial=True)
+        group = self.trainer.ranks.saving_host
+        files = {}
+        total = 0
+        for name, tensor in state.items():
+            files[name] = 1 + total // SHARD_FILE_BYTES
+            total += tensor.numel() * tensor.element_size() // group.size()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+            writer.per_thread_copy_ahead = 0  # or it takes a stream on this thread's device, which is GPU 0
+            dcp.save(state, storage_writer=writer, process_group=group)
+            mine = list(folder.glob(f"shard-{group.rank() + 1:05d}-*"))
+            if group.rank() == 0:  # with these, a model can be exported from the checkpoint alone
+                for name, content in self.small_files.items():
+                    (folder / name).write_bytes(content)
+                    mine.append(folder / name)
+            for path in mine:
+                flush(path)
+            self.link.send(Saved(step, {path.name: checksum(path) for path in mine}))
+        except (Exception, dcp.CheckpointException) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+            shutil.rmtree(folder, ignore_errors=True)
+            self.link.fail(
+                f"cannot write the checkpoint {folder}: {cause}. "
+                "Earlier ones are whole: make room, and run the same command."
+            )
+
+
+class Commits:
+    """In the coordinator. A checkpoint counts once every trainer's files, and the logs up to its step, are on disk."""
+
+    def __init__(self, config: Config, out: Path, trainers: int, identity: dict[str, Any]) -> None:
+        self.config = config
+        self.out = out
+        self.trainers = trainers
+        self.identity = identity
+        self.steps: dict[int, tuple[int, dict[str, Any]]] = {}  # the data's cursor and the metrics after each
+        self.parts: dict[int, list[dict[str, int]]] = defaultdict(list)  # checksums, by step and then by trainer
+
+    def trained(self, step: int, cursor: int, metrics: dict[str, Any]) -> None:
+        """The newest step may always be saved, since the run may stop there."""
+        self.steps = {old: value for old, value in self.steps.items() if self.config.saves_at(old)}
+        self.steps[step] = cursor, dict(metrics)
+
+    def saved(self, step: int, checksums: dict[str, int]) -> Manifest | None:
+        """Returns the checkpoint's manifest if this was its last part."""
+        self.parts[step].append(checksums)
+        if len(self.parts[step]) < self.trainers:
+            return None
+        cursor, metrics = self.steps.pop(step)
+        files = {name: value for part in self.parts.pop(step) for name, value in part.items()}
+        if not self.config.lora_rank:
+            return Manifest(step, cursor, metrics, files)
+        base = {"fingerprint": self.identity["model"], "checksums": self.identity["base checksums"]}
+        return Manifest(step, cursor, metrics, files, LORA_FORMAT_VERSION, describe_lora(self.config) | base)
+
+    def commit(self, manifest: Manifest) -> None:
+        """By one rename."""
+        partial = checkpoint_folder(self.out, manifest.step, partial=True)
+        write_atomically(partial / "checkpoint.json", manifest.to_json())
+        for path in (*self.out.glob("*.jsonl"), partial):
+            flush(path)
+        partial.rename(checkpoint_folder(self.out, manifest.step))
+        flush(partial.parent)

@@ -1,0 +1,254 @@
+"""Run jobs on the null GPU, and check what they did: .ci/rehearse [JOB ...] [-- FLAGS for train.py]
+
+The stubs' kernels compute nothing, but torch, vLLM and flash-attn-4 run all of their host code on them.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from tests.null_gpu import collectives
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+# The autotuners' choices mean nothing here, so a real GPU must never find the caches in this folder.
+SCRATCH = Path(sys.prefix, "rehearsals")
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GIB = 2**30
+GROWTH_BYTES = 2**20
+CARDS = {  # compute capability, processors, MiB and name
+    "H100": "90 132 81000 NVIDIA H100 80GB HBM3",
+    "H800": "90 132 81000 NVIDIA H800",
+    "H20": "90 78 97280 NVIDIA H20",
+    "A100": "80 108 81000 NVIDIA A100-SXM4-80GB",
+}
+DENSE, EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
+
+
+@dataclass(frozen=True)
+class Job:
+    card: str
+    ranks: int
+    flags: str = ""
+    model: str = DENSE
+    full_size: bool = False  # one trainer of the ranks runs alone. Otherwise all run train.py, with two layers.
+    resumes: bool = False
+    environment: dict = field(default_factory=dict)
+
+
+JOBS = {
+    "main": Job("H100", 3, "--rollout-gpus 1", resumes=True, environment={"NULL_MANY_SAMPLES": "1"}),
+    "a100": Job("A100", 2, "--rollout-gpus 1"),
+    "fast": Job("H100", 1, "--fast"),
+    "lora": Job("H100", 1, "--lora-rank 32 --kl-coef 0.01"),
+    "experts": Job("H100", 2, "--ep 2 --engine-tp 2 --rollout-gpus 0", EXPERTS),
+    "experts-fp8": Job("H100", 1, "--engine-weights fp8", EXPERTS),
+    # These two must fail.
+    "wrong-collective": Job("A100", 2, "--rollout-gpus 0", environment={"NULL_PLANTED": "collectives"}),
+    "sleeping-memory": Job("A100", 1, environment={"NULL_PLANTED": "sleeping memory"}),
+    "8b-a100": Job("A100", 8, "--recipe qwen3-8b --top-p 0.99 --top-k 100", full_size=True),
+    "1.7b-h800": Job("H800", 8, "--recipe qwen3-1.7b-16k", "Qwen/Qwen3-1.7B-Base", full_size=True),
+    "7b-h20": Job("H20", 3, "--recipe qwen2.5-7b-12k", "Qwen/Qwen2.5-7B-Instruct", full_size=True),
+    "7b-h100": Job("H100", 8, "--recipe qwen2.5-7b-12k", "Qwen/Qwen2.5-7B-Instruct", full_size=True),
+    "30b-a100": Job("A100", 32, "--recipe qwen3-30b-32k", EXPERTS, full_size=True),
+}
+
+
+class Failure(Exception):
+    pass
+
+
+def build_stubs():
+    folder = SCRATCH / "lib"
+    built = folder / "cute/libcute_dsl_runtime.so"  # the last
+    if not built.exists() or any(path.stat().st_mtime > built.stat().st_mtime for path in HERE.glob("stubs/*")):
+        subprocess.run(["bash", HERE / "stubs/build.sh", site.getsitepackages()[0], folder], check=True, timeout=600)
+    return folder
+
+
+def model_folder(job):
+    """The real widths, a small model's tokenizer, and a sparse file of weights that are all zero."""
+    folder = SCRATCH / "models" / (Path(job.model).name + ("" if job.full_size else "-two-layers"))
+    if not (folder / "config.json").exists():
+        from huggingface_hub import snapshot_download
+
+        from bench.models import architecture
+        from nanogrpo.families import parameter_shapes
+
+        snapshot_download(TOKENIZER, allow_patterns="tokenizer*.json", local_dir=folder)
+        model = architecture(job.model, eos_token_id=2, **({} if job.full_size else {"num_hidden_layers": 2}))
+        model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
+        header, end = {}, 0
+        for name, shape in parameter_shapes(model).items():
+            start, end = end, end + 2 * shape.numel()
+            header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / "model.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + end)
+        model.save_pretrained(folder)
+    return folder
+
+
+def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600):
+    """Run the source in `tree`, with its home and temporary folders in `disks`. Returns what it printed."""
+    lib = build_stubs()
+    shutil.rmtree(logs, ignore_errors=True)
+    for folder in logs, disks / "home", disks / "tmp":
+        folder.mkdir(parents=True, exist_ok=True)
+    environment = {
+        **{name: value for name, value in os.environ.items() if "CACHE" not in name},
+        "HOME": disks / "home",
+        "TMPDIR": disks / "tmp",
+        "PYTHONPATH": tree,
+        "LD_LIBRARY_PATH": lib,
+        "LD_PRELOAD": f"{lib}/libcudart.so.13 {lib}/libnullblas.so {lib}/libnccl.so.2",
+        "TRITON_LIBCUDA_PATH": lib,
+        "CUTE_DSL_LIBS": lib / "cute/libcute_dsl_runtime.so",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "OMP_NUM_THREADS": 1,
+        "NULL_CARD": CARDS[job.card],
+        "NULL_GPUS": min(job.ranks, 8),
+        "NULL_LOGS": logs,
+        "NULL_ANSWER_TOKENS": "inf" if job.full_size else 24,
+        **({"NULL_OFFLOAD": 1} if "--offload" in flags else {}),
+        **job.environment,
+    }
+    if job.full_size:
+        environment |= dict(
+            NULL_ALONE=1, RANK=0, LOCAL_RANK=0, WORLD_SIZE=job.ranks, LOCAL_WORLD_SIZE=min(job.ranks, 8)
+        )
+        command = [HERE / "on_null_gpu.py", HERE / "full_size.py"]
+    else:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [*torchrun, "--nproc_per_node", job.ranks, HERE / "on_null_gpu.py", "train.py"]
+    process = psutil.Popen(
+        list(map(str, [sys.executable, *command, "--model", model_folder(job), *job.flags.split(), *flags])),
+        env={name: str(value) for name, value in environment.items()},
+        cwd=tree,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    watchdog = threading.Timer(timeout, end_hung_job, [process])
+    watchdog.start()
+    output = ""
+    for line in process.stdout:
+        print(line, end="", flush=True)
+        output += line
+    watchdog.cancel()
+    faults = re.findall("NULL GPU FAULT: (.*)", output)
+    if process.wait() or faults:
+        raise Failure("; ".join(dict.fromkeys(faults)) or f"it crashed or hung, with status {process.wait()}")
+    return output
+
+
+def end_hung_job(process):
+    processes = [*process.children(recursive=True), process]
+    for rank in process.children():
+        rank.send_signal(signal.SIGUSR1)  # it prints its stacks
+    psutil.wait_procs(processes[:-1], timeout=2)
+    for one in processes:
+        with contextlib.suppress(psutil.Error):
+            one.kill()
+
+
+def events_of(logs, rank):
+    return [json.loads(line) for line in (logs / f"rank-{rank}.jsonl").read_text().splitlines()]
+
+
+def memory_faults(rank, events):
+    """Prints each phase's peak beside the plan's."""
+    plan = events[0]
+    generating = "lending" if rank < plan["trainers"] else "rollout"
+    working = events[[event["event"] for event in events].index("load") :]
+    peaks = {
+        "training": [event["peak"] for event in working if event["event"] == "step"],
+        generating: [event["peak"] for event in working if event["event"] == "sleep" or generating == "rollout"],
+    }
+    for phase, values in peaks.items():
+        if values:
+            print(f"rank {rank}, {phase}: a peak of {max(values) / GIB:.1f} GiB, and {plan[phase] / GIB:.1f} planned")
+            if max(values) > plan[phase]:
+                yield f"rank {rank} took more memory in {phase} than the plan has"
+    after = "step" if generating == "lending" else "load"
+    tensors = [event["tensors"] for event in events if event["event"] == after][after == "load" :]
+    if any(size > tensors[0] + GROWTH_BYTES for size in tensors):
+        yield f"rank {rank} holds more after each {after}: {tensors} bytes"
+
+
+def check(job, output, logs):
+    calls = collectives.read(logs)
+    faults = collectives.faults(calls)
+    if not faults:
+        print(f"{sum(map(len, calls.values()))} NCCL calls agree")
+    for rank in range(job.ranks):
+        faults += memory_faults(rank, events_of(logs, rank))
+    faults += re.findall(".*(?:gives way| INFO ).*", output)
+    in_home = [
+        path for name in (".triton", ".cache/vllm", ".cache/flashinfer") for path in SCRATCH.glob(f"home/{name}")
+    ]
+    faults += [f"kernels were cached in {path}, which machines may share" for path in in_home]
+    if faults:
+        raise Failure("; ".join(faults))
+
+
+def small_flags(out):
+    rewards = ["--reward", ROOT / "bench/jobs.py:never_flat", "--reward-workers", 1]
+    return [*rewards, "--eval-every", 0, "--steps", 3, "--save-every", 0, "--out", out]
+
+
+def rehearse(name, flags=()):
+    """Returns the folder of its logs."""
+    job = JOBS[name]
+    logs, out = SCRATCH / "logs" / name, SCRATCH / "out" / name
+    if job.full_size:
+        launch(job, flags, logs)
+        return logs
+    shutil.rmtree(out, ignore_errors=True)
+    saving = ["--save-every", 20, "--keep-checkpoints", 1] * job.resumes
+    try:
+        for steps in (3, 5) if job.resumes else (3,):
+            output = launch(job, [*small_flags(out), *saving, "--steps", steps, *flags], logs)
+            check(job, output, logs)
+            if f"done after step {steps}" not in output or not list(out.glob("model/*.safetensors")):
+                raise Failure("it left no model")
+        if job.resumes and "resuming from step 3" not in output:
+            raise Failure("it did not resume")
+    finally:
+        shutil.rmtree(out, ignore_errors=True)  # tens of GB of zeros
+    return logs
+
+
+def main():
+    arguments = [*sys.argv[1:], "--"]
+    ours, flags = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 : -1]
+    parser = argparse.ArgumentParser(".ci/rehearse", description=__doc__)
+    parser.add_argument("jobs", nargs="+", choices=JOBS, metavar="JOB", help=f"{', '.join(JOBS)}; unset, main")
+    results = {}
+    for name in parser.parse_args(ours or ["main"]).jobs:
+        print(f"=== {name}", flush=True)
+        try:
+            rehearse(name, flags)
+            results[name] = "passed"
+        except Failure as failure:
+            results[name] = f"FAILED: {failure}"
+        print(f"=== {name}: {results[name]}", flush=True)
+    sys.exit(any(result != "passed" for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()
