@@ -1,4 +1,4 @@
-"""The built-in rewards. Each is an ordinary reward function, which is passed whatever its parameters name."""
+"""The built-in rewards, each an ordinary reward function. Below them: finding a final answer, and comparing two."""
 
 import ast
 import json
@@ -6,6 +6,7 @@ import logging
 import operator
 import re
 import threading
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -13,69 +14,18 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-MAX_ANSWER_CHARS = 1000  # a longer final answer is right only if it is the target, letter for letter
-SYMPY_SECONDS = 3  # for each parse and comparison; an answer that takes longer is wrong
-ROUNDING = 1e-3  # math-verify compares six decimals, so small numbers must also agree to this share of their size
-
-NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
-LETTERED = re.compile(r"\(?(?P<letter>[A-Z])(?:\)?$|[:.)](?=\s|$))")  # "B", "(B)", "B: text" or "B. text"
-BRACE = re.compile(
-    r"\\(?:boxed|fbox)(?: ?\{| +(?P<bare>-?[0-9.]*[0-9])(?= *(?:\$|\\[])]|\.?(?:\n|\Z))))|\\.|[{}]", re.S
-)
-SENTENCE_END = re.compile(r"(?i)[.!?]\s|。|\n[ \t]*\n|final answer")
-BETWEEN_LISTED = re.compile(r"(?i)^\W*and\b|\b(?:or|also|alternatively|maybe|perhaps|possibly|could|might)\b")
-LINE_MARK = re.compile(
-    r"^(?:[^\w\n]|_){0,12}(?i:(?:the )?(?:final |correct )?answer)[* ]{0,3}[:：]"
-    r"|(?<=[.!,] )\*{0,2}(?:Final [Aa]nswer|Answer)\*{0,2}:"
-    r"|(?<!#)####(?!#)(?![ \t*]{0,4}(?:[0-9]\. )?[A-Za-z]{2}.{0,200}\n\s{0,9}\S)"  # a heading has text under it
-    r"|^A:(?=.{0,1000}\Z)",  # anywhere but on the last line, this is the first of a list of options
-    re.MULTILINE,
-)
-TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
-CHANGES_A_NUMBER = re.compile(
-    r"(?i)\b(not|or|than|least|most|minus|negative|pi|sqrt|root|squared|cubed|sin|cos|tan|log|ln)\b"
-)
-
 
 def math_reward(response: str, answer: str) -> float:
     """1 if the response's final marked answer equals `answer` mathematically, else 0."""
-    given = final_answer(response)
-    return float(bool(given) and any(_is_right(_bare(given or ""), _bare(one)) for one in accepted(str(answer))))
-
-
-def accepted(answer: str) -> list[str]:
-    """A JSON list of texts gives several answers, of which any is right. Without quotes, [1, 2] is an interval."""
-    try:
-        listed = json.loads(answer) if answer.startswith("[") else None
-    except (ValueError, RecursionError):
-        return [answer]
-    return listed if listed and all(isinstance(one, str) for one in listed) else [answer]
-
-
-def _is_right(given: str, target: str) -> bool:
-    if _words(given) == _words(target):
-        return True
-    if len(given) > MAX_ANSWER_CHARS:
-        return False
-    if len(target) == 1 and target.isupper() and (letter := choice_letter(given)):
-        return letter == target
-    if all(_words(text).replace(" ", "").isalpha() for text in (given, target)):
-        return False  # math-verify would multiply the letters, in any order
-    first, *rest = given.split() or [""]
-    if rest and all(map(NUMBER.fullmatch, [first, *rest])):  # math-verify would read "10 8" as their sum
-        in_thousands = ",".join([first, *rest])
-        given = in_thousands if NUMBER.fullmatch(in_thousands) else ", ".join([first, *rest])
-    if NUMBER.fullmatch(target) and (number := _lone_number(given)):
-        return Decimal(number.replace(",", "")) == Decimal(target.replace(",", ""))
-    return _equivalent(given, target)
+    given = final_answer(response) or ""
+    return float(bool(given) and any(_is_right(given, target) for target in accepted(str(answer))))
 
 
 def choice_reward(response: str, answer: str) -> float:
-    """1 if the response's final marked answer is the letter of the right option, else 0."""
-    target = choice_letter(answer)
-    if target is None:
+    """1 if the response's final marked answer has the letters of all the right options and no other, else 0."""
+    if not choice_letters(answer):
         raise ValueError(f"the answer {answer[:40]!r} is not the letter of an option")
-    return float(choice_letter(final_answer(response) or "") == target)
+    return float(choice_letters(final_answer(response) or "") == choice_letters(answer))
 
 
 def format_reward(response: str) -> float:
@@ -101,19 +51,20 @@ def addition_reward(response: str, answer: str) -> float:
 
 def countdown_reward(response: str, answer: str, numbers: Sequence[int]) -> float:
     """1 if the final marked answer is arithmetic that uses each of `numbers` once and comes to `answer`."""
-    text = _bare(final_answer(response) or "")
-    for written, meant in SPELLINGS.items():
+    # What follows the tags that the prompt asks for is a check, and so is a box with only the result.
+    before, closed, after = response.rpartition("</think>")[2].rpartition("</answer>")
+    text = before + closed or after
+    text = _respelled(final_answer(text.replace(f"\\boxed{{{answer}}}", answer)) or "")
+    for written, meant in ARITHMETIC.items():
         text = text.replace(written, meant)
-    text, equals, result = (part.strip() for part in text.partition("="))
-    if (equals and result != answer) or len(text) > 200 or not set(text) <= set("0123456789+-*/() "):
+    if len(text) > 200 or not set(text) <= set("0123456789+-*/()= "):
         return 0.0
-    if sorted(int(number.lstrip("-")) for number in NUMBER.findall(text)) != sorted(numbers):
-        return 0.0
+    sides = [side.strip() for side in text.split("=")]
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return float(_value(ast.parse(text, mode="eval").body) == int(answer))
+        holds = all(_arithmetic(side) == int(answer) for side in sides)
     except (SyntaxError, ZeroDivisionError):
         return 0.0
+    return float(holds and any(sorted(map(int, re.findall("[0-9]+", side))) == sorted(numbers) for side in sides))
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {
@@ -126,22 +77,45 @@ BUILT_IN: dict[str, Callable[..., float]] = {
 }
 CORRECTNESS = ("math", "choice", "addition", "countdown")  # these compare with the row's answer
 
-SPELLINGS = {
-    **{"\\times": "*", "\\cdot": "*", "×": "*", "\\div": "/", "÷": "/", "\\left": "", "\\right": ""},
-    **{"\\dfrac": "\\frac", "\\frac{": "{", "}{": ")/(", "{": "(", "}": ")", "[": "(", "]": ")"},
+ARITHMETIC = {
+    **{"\\times": "*", "\\cdot": "*", "\\div": "/", "\\frac{": "{", "}{": ")/("},
+    **{"{": "(", "}": ")", "[": "(", "]": ")"},
 }
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 
 
-def _value(node: ast.expr) -> Fraction:
+def _arithmetic(text: str) -> Fraction:
     """Walks the four operations by hand: a model's text never reaches eval."""
-    if isinstance(node, ast.Constant) and isinstance(node.value, int):
-        return Fraction(node.value)
-    if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
-        return OPERATORS[type(node.op)](_value(node.left), _value(node.right))
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return -_value(node.operand)
-    raise SyntaxError("not arithmetic")
+
+    def value(node: ast.expr) -> Fraction:
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            return Fraction(node.value)
+        if isinstance(node, ast.BinOp) and type(node.op) in OPERATORS:
+            return OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -value(node.operand)
+        raise SyntaxError("not arithmetic")
+
+    with warnings.catch_warnings(action="ignore"):
+        return value(ast.parse(text, mode="eval").body)
+
+
+# Finding the final answer.
+
+BRACE = re.compile(
+    r"\\(?:boxed|fbox)(?: ?\{| +(?P<bare>-?[0-9.]*[0-9])(?= *(?:\$|\\[])]|\.?(?:\n|\Z))))|\\.|[{}]", re.S
+)
+SENTENCE_END = re.compile(r"(?i)[.!?]\s|。|\n[ \t]*\n|final answer")
+BETWEEN_LISTED = re.compile(r"(?i)^\W*and\b|\b(?:or|also|alternatively|maybe|perhaps|possibly|could|might)\b")
+# A Markdown heading has words, perhaps after a symbol or its number, and text under them.
+HEADING = r"[^\w\n\\$]{0,8}(?:[0-9]{1,2}[^\w\s]{1,2}[ *]{0,3})?(?:[^\W\d]{2}|[一-鿿]).{0,200}\n\s{0,9}\S"
+LINE_MARK = re.compile(
+    r"^(?:[^\w\n]|_){0,12}(?i:(?:the )?(?:final |correct )?answer|(?:最终)?答案)[* ]{0,3}[:：]"
+    r"|(?<=[.!,] )\*{0,2}(?:Final [Aa]nswer|Answer)\*{0,2}:"
+    rf"|(?<!#)####(?!#|{HEADING})"
+    r"|^A:(?=.{0,1000}\Z)",  # anywhere but on the last line, this is the first of a list of options
+    re.MULTILINE,
+)
 
 
 def final_answer(response: str) -> str | None:
@@ -203,64 +177,184 @@ def _restates(said: str, boxed: str) -> bool:
     if sum(word.isalpha() and len(word) > 1 for word in words) < 3 or CHANGES_A_NUMBER.search(said):
         return False
     numbers = set(NUMBER.findall(boxed))
-    return numbers <= set(NUMBER.findall(said)) if numbers else _words(boxed) in map(_words, words)
+    return numbers <= set(NUMBER.findall(said)) if numbers else _as_words(boxed) in map(_as_words, words)
 
 
-def _bare(text: str) -> str:
-    """Without the bold, maths delimiters and full stop around it."""
-    text = text.replace("−", "-").strip().removesuffix(".").strip("*` \n").removesuffix(".")
-    for left, right in (("$$", "$$"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")):
-        if text.startswith(left) and text.endswith(right) and left not in text[len(left) : -len(right)]:
-            return text[len(left) : -len(right)].strip()
+# Comparing two answers. Each is respelled in one way, and split into a value and a unit. Only values that are
+# neither words nor plain numbers go to math-verify, and not where it would overlook a difference.
+
+MAX_ANSWER_CHARS = 1000  # a longer final answer is right only if it is the target, letter for letter
+SYMPY_SECONDS = 3  # for each parse and comparison; an answer that takes longer is wrong
+ROUNDING = 1e-3  # math-verify compares six decimals, so small numbers must also agree to this share of their size
+
+NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
+LETTERED = re.compile(r"\(?(?P<letter>[A-Z])(?:\)?$|[:.)](?=\s|$))")  # "B", "(B)", "B: text" or "B. text"
+# Letters that are no product of variables, as ab, abc and mgh are.
+WORD = r"(?i:(?!abc)(?=[a-z]*[aeiou])[a-z]{3,}|no|is|be|to|of|in|[ckm]m|kg|ml|ft|lbs?|oz|hrs?|mph|sq|[ap]\.?m)\b"
+CHANGES_A_NUMBER = re.compile(
+    r"(?i)n't|[十百千万亿]|\b(?:not|never|or|except|than|least|most|over|under|above|below|plus|minus|negative|pi|"
+    r"sqrt|root|squared|cubed|factorial|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp|mod|(?:multiple|power|divisor)s? of|"
+    r"twice|double|half|halves|(?:third|fourth|fifth|tenth)s|dozen|(?:hundred|thousand|\w+illion)(?:th)?s?)\b"
+)
+SIGNS = {"−": "-", "⁄": "/", "×": r" \times ", "·": r" \cdot ", "÷": r" \div ", "π": r"\pi ", "∞": r"\infty "}
+SIGNS |= {"≤": r" \le ", "≥": r" \ge ", "≠": r" \ne ", "±": r" \pm ", "∪": r" \cup ", "。": "."}
+SPELLINGS: dict[str, Any] = {  # in this order
+    r",\\! *|\{,\}": ",",
+    r"(?<!\\)\\[,;:! ]|\\q?quad|~|\s": " ",
+    r"\\(?:left|right|displaystyle)\b|\*\*(?![\d(])|^[*` ]+|[*`]+(?=\.?$)|(?<= )\*\*": "",
+    r"^([^$]*)(?<!\\)\$(?=\d[^$]*$)": r"\1\\$",  # a lone $ is a dollar
+    r"(?<!\\)(?:\$|\\[][()])": "",  # the delimiters of maths
+    r"\\[dt]frac": r"\\frac",
+    r"\\frac *(\d|\{\d+\}) *(\d|\{\d+\})": lambda m: f"\\frac{{{m[1].strip('{}')}}}{{{m[2].strip('{}')}}}",
+    r"√ *(?:\(([^()]*)\)|([\d.]+|\w))": r"\\sqrt{\1\2}",
+    r"\^ *(?:\\circ|\{\\circ\})|\\degree": "°",
+    r"([_^])\{(\d)\}(?!\d)": r"\1\2",
+    r"\\(?:text(?:bf|rm|it)?|mathrm|mbox) *\{": r"\\text{",
+    r"\\mathbf *\{([^{}]*)\}|^\\text\{([^{}]*)\}|\\text\{( *\d[^{}]*)\}": r"\1\2\3",
+    r"(?<![\w.])\.(?=\d)": "0.",
+    r"(?<![\d.,] )(?<![\d.,^_])\d{1,3}(?: +\d{3})+(?![\d/])": lambda m: m[0].replace(" ", ""),  # thousands
+    r"(?<!\.)\.$": "",
+}
+CURRENCY = re.compile(r"\\\$|[£€¥₹]")
+LEAD_IN = re.compile(rf"(?:[A-Za-z']+,? )*{WORD}[,:]? (?=[-\d(\[\\£€¥₹]|[a-z] ?=)|\([A-E]\) (?=\S)")
+UNIT = re.compile(
+    r"(?:°|\\?%|[一-鿿]|\\text\{ ?(?:[mgshlLNJWVAKCF]\b|\(?[^\W\d]{2}|[ap]\.m)|"  # how one starts
+    rf"(?<= ){WORD}|, (?=[a-z' ]*\b{WORD}))(?:\\text|\\cdot|\^\{{?-?\d|[^\W\d_]|[ {{}}()/.,'°])*$"
+)
+UNIT_NAMES = {
+    **{"°": "degree", "%": "percent", "$": "dollar", "£": "pound", "€": "euro", "per": "/", "metre": "m", "meter": "m"},
+    **{"centimeter": "cm", "kilometer": "km", "kilogram": "kg", "gram": "g", "feet": "ft", "foot": "ft"},
+    **{"inche": "in", "inch": "in", "hour": "h", "minute": "min", "second": "s", "sq": "square"},
+}
+# math-verify drops a base, a prime and an ellipsis, and it reads 2:15 and 4:30 as one quotient.
+OVERLOOKED = re.compile(r"(?<=[\d)])_\{?(\d+)|(')|\\l?(dots)")
+
+
+def accepted(answer: str) -> list[str]:
+    """A JSON list of texts gives several answers, of which any is right. Without quotes, [1, 2] is an interval."""
+    try:
+        listed = json.loads(answer) if answer.startswith("[") else None
+    except (ValueError, RecursionError):
+        return [answer]
+    return listed if listed and all(isinstance(one, str) for one in listed) else [answer]
+
+
+def choice_letters(text: str) -> set[str]:
+    """The B of "B", "(b)", "Option B" or "B. some text", and both letters of "A, D", "A and D" or "AD"."""
+    text = re.sub(r"(?i)^(?:option|choice)s? ", "", _as_words(text).replace("*", ""))
+    if re.fullmatch(r"\(?[a-z]\)?|\(?[A-Z]\)?(?:(?:,? and |, ?|、| ?)\(?[A-Z]\)?)*", text):
+        return set(re.findall("[A-Z]", text.replace(" and ", "").upper()))
+    match = LETTERED.match(text)
+    if match is None or re.search(r"(?:^|,|\bor|\band) ?\(?[A-Z](?:[:.)]|$)", text[match.end() :]):
+        return set()  # no letter, or a second guess
+    return {match["letter"]}
+
+
+def is_understood(target: str) -> bool:
+    """Whether `math_reward` knows what a target means. If not, only the same text scores."""
+    value, _ = _value_and_unit(_respelled(target))
+    if re.search(WORD, re.sub(r"\\begin\{\w+\}|\\end\{\w+\}|\\[a-zA-Z]+|\b(?:and|or)\b", "", value)):
+        return len(value.split()) <= 3
+    return all(NUMBER.fullmatch(part) or _parse(part.strip()) is not None for part in value.split(":"))
+
+
+def _is_right(given: str, target: str) -> bool:
+    if len(given) > MAX_ANSWER_CHARS:
+        return given == target
+    if _as_words(given) == _as_words(target):
+        return True
+    if re.fullmatch(r"[A-Z](?:, [A-J])*|\([A-J]\)(?: .*)?", _as_words(target)):
+        return choice_letters(given) == choice_letters(target) != set() and not re.fullmatch("[a-z]", _as_words(given))
+    given = _respelled(given)
+    if (lead_in := LEAD_IN.match(given)) and not CHANGES_A_NUMBER.search(lead_in[0]):
+        given = given[lead_in.end() :]
+    given_value, given_unit = _value_and_unit(given)
+    target_value, target_unit = _value_and_unit(_respelled(target))
+    if given_unit and target_unit and given_unit != target_unit:
+        return False
+    if _is_equal(given_value, target_value):
+        return True
+    if (given_unit, target_unit) == ("percent", ""):
+        return _is_equal(f"({given_value})/100", target_value)
+    return (given_unit, target_unit) == ("", "percent") and _is_equal(given_value, f"({target_value})/100")
+
+
+def _respelled(text: str) -> str:
+    """In one spelling: LaTeX for Unicode's signs, and no delimiters, bold, spacing or full stop."""
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
+    text = unicodedata.normalize("NFKC", text).translate(str.maketrans(SIGNS))
+    for written, meant in SPELLINGS.items():
+        text = " ".join(re.sub(written, meant, text).split())
     return text
 
 
-def _words(text: str) -> str:
-    text = " ".join(TEXT_COMMAND.sub(r"\1", text).split()).removesuffix(".")
-    return text.lower() if len(text) > 1 and all(word.isalpha() and len(word) > 1 for word in text.split()) else text
+def _as_words(text: str) -> str:
+    """A word's capitals do not count, but a variable's do."""
+    text = " ".join(re.sub(r"\\text\{([^{}]*)\}", r"\1", _respelled(text)).split())
+    return re.sub(rf"(?<![\\\w])(?=(?:[A-Z][a-z]+|[A-Z]+)\b){WORD}", lambda word: word[0].lower(), text)
 
 
-def choice_letter(text: str) -> str | None:
-    """The B of "B", "(b)", "Option B" or "B. some text"."""
-    text = _words(_bare(text)).replace("*", "")
-    if text.lower().startswith(("option ", "choice ")):
-        text = text.partition(" ")[2]
-    match = LETTERED.match(text.upper() if len(text.strip("()")) == 1 else text)
-    if match is None or re.search(r"(?:^|,|\bor|\band) ?\(?[A-Z](?:[:.)]|$)", text[match.end() :]):
-        return None  # no letter, or several
-    return match["letter"]
+def _value_and_unit(text: str) -> tuple[str, str]:
+    """What would change the value, such as "thousand" or "or more", stays a part of it."""
+    found = UNIT.search(text, 1)
+    end = found.start() if found and not CHANGES_A_NUMBER.search(found[0]) else len(text)
+    unit = re.sub(r"\\text|\\cdot|\.|,.*", "", " ".join([*CURRENCY.findall(text), text[end:]]))
+    unit = re.sub(r"^\W*(\w+)\W*\^2$", r"square \1", unit)
+    words = [
+        word.lower().removesuffix("s") if len(word) > 2 else word for word in re.findall(r"\w+|[^\w\s\\{}()]", unit)
+    ]
+    return CURRENCY.sub("", text[:end]).strip(), " ".join(dict.fromkeys(UNIT_NAMES.get(word, word) for word in words))
 
 
-def _lone_number(text: str) -> str | None:
-    """The 18 of "18", "$18" or "She makes 18 dollars a day": one number among plain words."""
-    text = TEXT_COMMAND.sub(r" \1 ", text).replace("\\$", "").replace("$", "").replace("**", "")
-    number = NUMBER.search(text)
-    if number is None or CHANGES_A_NUMBER.search(text):
-        return None
-    before = text[: number.start()]
-    after = text[number.end() :]
-    stands_apart = not before[-1:].strip() and not after[:1].strip()
-    neighbours = before.split()[-1:] + after.split()[:1]  # a single letter there is a variable
-    words = (before + after).replace("'", "").split()
-    is_plain = all(word.isascii() and word.isalpha() for word in words) and all(len(word) > 1 for word in neighbours)
-    return number[0] if stands_apart and is_plain else None
+def _is_equal(given: str, target: str) -> bool:
+    if given == target:
+        return bool(given)
+    if NUMBER.fullmatch(given) and NUMBER.fullmatch(target):
+        return Decimal(given.replace(",", "")) == Decimal(target.replace(",", ""))
+    if all(_as_words(text).replace(" ", "").isalpha() for text in (given, target)):
+        return _as_words(given) == _as_words(target)  # math-verify would multiply the letters, in any order
+    if ":" in given + target:
+        givens, targets = re.split(" ?: ?", given), re.split(" ?: ?", target)
+        return len(givens) == len(targets) and all(map(_is_equal, givens, targets))
+    if OVERLOOKED.findall(given) != OVERLOOKED.findall(target):
+        return False
+    return _verify(_parse(given), _parse(target))
 
 
-def _equivalent(given: str, target: str) -> bool:
+def _verify(given: Any, target: Any) -> bool:
+    """math-verify's verdict on two SymPy objects, less what it is known to accept wrongly."""
     from math_verify import verify
 
-    # math-verify keeps time with a signal, which only a process's main thread may use.
-    seconds = SYMPY_SECONDS if threading.current_thread() is threading.main_thread() else None
+    if given is None or target is None or _is_lone_equation(given, target) or _is_lone_equation(target, given):
+        return False
+    names = [{str(symbol) for symbol in side.free_symbols} for side in (given, target)]
+    if {name.lower() for name in names[0] - names[1]} & {name.lower() for name in names[1] - names[0]}:
+        return False
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print every answer that times out
     with warnings.catch_warnings(action="ignore"):
-        targets = _parse(target, seconds)
-        givens = _parse(given, seconds)
-        is_equal = verify(targets, givens, numeric_precision=100, timeout_seconds=seconds)
-        return bool(is_equal) and _agree_in_size(givens[0], targets[0])
+        is_equal = verify(
+            target, given, numeric_precision=100, allow_set_relation_comp=True, timeout_seconds=_seconds()
+        )
+        return bool(is_equal) and _agree_in_size(given, target)
+
+
+def _is_lone_equation(one: Any, other: Any) -> bool:
+    """Whether only `one` is an equation that does more than name a value.
+
+    math-verify would take x + y = 1 for 1, as it rightly does x = 1.
+    """
+    from sympy import Eq
+    from sympy.core.function import AppliedUndef
+
+    sides = [equation.lhs for equation in one.atoms(Eq)]
+    only_names = all(side.is_Symbol or side.is_number or isinstance(side, AppliedUndef) for side in sides)
+    return not only_names and not other.atoms(Eq)
 
 
 def _agree_in_size(given: Any, target: Any) -> bool:
-    """To math-verify, all numbers near 0 are equal. It also takes 9% for 9, so only those are looked at."""
+    """To math-verify, all numbers near 0 are equal."""
     given, target = (getattr(side, "rhs", side) for side in (given, target))
     if not all(getattr(side, "is_number", False) for side in (given, target)):
         return True
@@ -270,18 +364,39 @@ def _agree_in_size(given: Any, target: Any) -> bool:
         return True
 
 
+NOTATIONS: dict[str, Any] = {  # of numbers, which the parser would misread
+    r"((?<![\w.^_])\d+|\)) ?(?=\((?:\d|\\frac))": r"\1 \\cdot ",  # 2(3), which it would add
+    r"(?<![\w.])(\d+\.?\d*)[eE]\+?(-?)0*(\d{1,3})(?![\w.])": r"(\1 \\times 10^{\2\3})",
+    r"(?<![\w.^_/])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))": r"(\1 + \\frac{\2\4}{\3\5})",
+    r"(\d+)\.(\d*)\\(?:overline|bar)\{(\d+)\}": lambda m: (
+        f"({Fraction(f'{m[1]}.{m[2]}0') + Fraction(int(m[3]), (10 ** len(m[3]) - 1) * 10 ** len(m[2]))})"
+    ),
+    r"(?<![\^_\d])(\d+) (?=\d)": r"\1, ",  # 10 8, likewise
+}
+
+
 @lru_cache(maxsize=256)
-def _parse(text: str, seconds: int | None) -> list[Any]:
-    from math_verify import LatexExtractionConfig, parse
+def _parse(text: str) -> Any:
+    """A SymPy object, or None. math-verify's own `parse` would lower capitals, and take a last h or t for a unit."""
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+    from math_verify.errors import TimeoutException
+    from math_verify.grader import should_treat_as_complex
+    from math_verify.utils import timeout
 
-    text = re.sub(r"√\s*(?:\(([^()]*)\)|([\d.]+|\w))", r"\\sqrt{\1\2}", text)
-    text = re.sub(r"(?<![\w.])(\d+\.?\d*)[eE]([+-]?\d{1,3})(?![\w.])", _without_exponent, text)
-    # Outside a box, math-verify takes some number from inside the LaTeX for the whole of it.
-    box = "\\boxed{" + " ".join(text.split()) + "}"
-    only_the_box = [LatexExtractionConfig(boxed_match_priority=0)]
-    return list(parse(box, only_the_box, extraction_mode="first_match", parsing_timeout=seconds))
+    for written, meant in NOTATIONS.items():
+        text = re.sub(written, meant, text)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return timeout(_seconds())(latex2sympy)(
+                text,
+                is_real=not should_treat_as_complex(text),
+                normalization_config=NormalizationConfig(malformed_operators=True, nits=True),
+                conversion_config=ConversionConfig(lowercase_symbols=False),
+            )
+    except (Exception, TimeoutException):  # the parser raises plain Exceptions
+        return None
 
 
-def _without_exponent(number: re.Match[str]) -> str:
-    """math-verify would take the e of 2.6e10 for Euler's."""
-    return f"{number[1]} \\times 10^{{{int(number[2])}}}"
+def _seconds() -> int | None:
+    """math-verify keeps time with a signal, which only a process's main thread may use."""
+    return SYMPY_SECONDS if threading.current_thread() is threading.main_thread() else None

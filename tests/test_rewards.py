@@ -1,6 +1,8 @@
 """The built-in rewards, on published labels and on the ways in which graders get fooled."""
 
 import json
+import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from nanogrpo.rewards import (
     overlong_penalty,
 )
 
-GRADED = Path(__file__).parents[3] / "shared/data/graded"
+GRADED = Path(__file__).parents[2] / "shared/data/graded"
 
 
 def rows(name):
@@ -62,6 +64,12 @@ STYLES = [
     "先得到 \\boxed{3}。所以答案是 \\boxed{X}。",
     "It goes in \\boxed{}, so \\boxed{X}, in the \\boxed notation",
     "✅ Final Answer: **X**",
+    "\\boxed{X}\n\n#### 🔍 Check\nIt holds.",
+    "\\boxed{X}\n\n#### 2) Проверка\nВерно.",
+    "\\boxed{X}\n\n#### **检验**\n正确。",
+    "最终答案：X",
+    "Final Answer: We end up with $X$, as we hoped.",
+    "<answer>The total is \\(X\\).</answer>",
 ]
 
 
@@ -114,6 +122,12 @@ def test_every_style_counts(style):
         "\\boxed{18 \\pi}",
         "A: 18\nB: 19",
         "#### Step 18\nLet us see",
+        "Answer: It is $18$ or $19$.",
+        "Answer: It isn't $18$.",
+        "Answer: half of 18",
+        "Answer: 18, or so I guess",
+        "Answer: 18 million",
+        "Answer: any multiple of 18",
     ],
 )
 def test_only_the_final_marked_answer_counts(response):
@@ -173,6 +187,85 @@ def test_equality_is_mathematical(given, answer, right):
     assert math_reward(f"\\boxed{{{given}}}", answer) == right
 
 
+RIGHT = r"""
+2 h r \pi | 2 \pi r h ;; 3 R^{2} | 3R^2 ;; R - r | -r + R ;; 04:05 | 4:05 ;; 1 : 2 : 3 | 1:2:3 ;; 7:10 pm | 7:10 \text{ p.m.}
+2 3/4 | 2.75 ;; -2\frac34 | -2.75 ;; 2¾ | \frac{11}{4} ;; 2(3) | 6 ;; 6 | 6 \text{ kg} ;; 6 kilograms | 6 \text{ kg}
+6 m | 6\,\mathrm{m} ;; 9 \text{ square inches} | 9 \mbox{ inches}^2 ;; 40 degrees | 40^{\circ} ;; 110_{2} | 110_2
+7 dollars | \$7 ;; £12 | 12 ;; １２ | 12 ;; 12个 | 12 ;; 12.5\% | 0.125 ;; 0.4 | 40\% ;; 40 | 40\% ;; x²+x⁻¹ | x^2 + 1/x
+y \ge 1 | [1, \infty) ;; 12\,345 | 12345 ;; \textbf{(A)}\ 7 | 7 ;; 0.1\overline{6} | \frac16 ;; f(x) = 2x | 2x
+3 + 4 = 7 | 7 ;; 2x + 3 | y = 2x + 3 ;; y + x = 1 | x + y = 1 ;; D \text{ and } A | A, D ;; C | \text{(C) } 15
+2 \text{ or } 1 | 1, 2 ;; x = 1, x = 2 | 2, 1 ;; 2π | 2\pi ;; 1,\!000 \text{ m} | 1000 ;; (0.5, 3) | (\frac12, 3)
+"""
+WRONG = r"""
+\frac12 b | \frac12 b h ;; 4 | 4 ab ;; 4 ab | 4 ;; 6 | 6 abc ;; 5 | 5 s ;; 2 | 2\mathrm{i} ;; 3\mathbf{k} | 3 ;; h | mg h
+r | R ;; r - R | R - r ;; \omega | \Omega ;; r_1 | R_1 ;; rr | Rr ;; 2:30 | 1:15 ;; 3:2:1 | 3:1:2 ;; \frac{1}{15} | 1:15
+7:10 am | 7:10 pm ;; 2 3/4 | 1.25 ;; 2(3) | 5 ;; 6 \text{ g} | 6 \text{ kg} ;; 6 \text{ m}^2 | 6 \text{ m} ;; €7 | \$7
+6 \text{ km/h} | 6 \text{ km} ;; 40\% | 40^\circ ;; 3 \text{ dozen} | 3 ;; 3 | 3 \text{ million} ;; 3万 | 3 ;; 3k | 3
+110_2 | 110 ;; 110_{12} | 110_{16} ;; x^2 + y^2 = 1 | 1 ;; 2x = 6 | 6 ;; 1 | xy = 1 ;; f(x) | f'(x) ;; 0.\overline{3} | 0.3
+1, 2, 3, \ldots | 1, 2, 3 ;; A | A, D ;; A, B, D | A, D ;; y > 1 | [1, \infty) ;; x = 2, y = 1 | x = 1, y = 2 ;; 2³ | 23
+"""
+
+
+def pairs(table):
+    return [tuple(map(str.strip, pair.split(" | "))) for pair in re.split(";;|\n", table.strip())]
+
+
+@pytest.mark.parametrize(("table", "score"), [(RIGHT, 1), (WRONG, 0)], ids=["right", "wrong"])
+def test_spellings_do_not_count_and_differences_do(table, score):
+    assert [(given, to) for given, to in pairs(table) if math_reward(f"\\boxed{{{given}}}", to) != score] == []
+
+
+def respellings(target):
+    """Other ways to write the same."""
+    found = [
+        f"${target}$",
+        f"\\displaystyle {target}.",
+        target.replace("\\frac", "\\dfrac").replace("\\text{", "\\mathrm{"),
+        re.sub(r"^\\d?frac\{(\d+)\}\{(\d+)\}$", r"\1/\2", target),
+        re.sub(r"^\((.*)\)$", r"\\left( \1 \\right)", target) if target.count("(") == 1 else target,
+        re.sub(r" *([-+=]) *", r" \1 ", target),
+        re.sub(r"\^2(?!\d)", "²", target).replace("\\pi", "π").replace("^\\circ", "°").replace("-", "−"),
+        target.translate(str.maketrans("0123456789", "０１２３４５６７８９")),
+        re.sub(r"^([1-9]\d{0,2})(\d{3})$", r"\1{,}\2", target),
+        re.sub(r"^(-?\d+)$", r"x = \1.0", target),
+    ]
+    return sorted(set(found) - {target})
+
+
+def corruptions(target, rng):
+    """By kind, one change that makes it another answer."""
+    found = {"factor": re.sub(r"(?<=[\w}]) ?(?<![a-zA-Z])(?:[a-z]|\\pi|\\sqrt\{\d+\})$", "", target)}
+    if digits := list(re.finditer(r"\d", target)):
+        at = rng.choice(digits).start()
+        found["digit"] = target[:at] + rng.choice([d for d in "23456789" if d != target[at]]) + target[at + 1 :]
+    found["unit"] = re.sub(r"(?<=[\d}] )\\(?:text|mbox)\{ [a-z]+\}|\^\\circ|\\%", r"\\text{ yards}", target)
+    found["case"] = re.sub(r"(?<![a-zA-Z\\.])(?<!text\{ )[a-zA-Z](?![a-zA-Z.])", lambda m: m[0].swapcase(), target, 1)
+    found["order"] = re.sub(r"^((?:\\left)?[(\[])([^,]+),([^,]+?)(,|(?:\\right)?[)\]])", r"\1\3,\2\4", target)
+    found["order"] = re.sub(r"^(\d+):(\d+)", r"\2:\1", found["order"])
+    return {kind: text for kind, text in found.items() if text != target}
+
+
+KINDS_OF_TARGET = r"""
+A ;; -A ;; A00B ;; A.B ;; \frac{A}{B} ;; -\frac{A\sqrt{C}}{B} ;; A\frac{1}{B} ;; A\sqrt{C} ;; A + B\pi ;; A - Bi ;; A t
+A \pi r h ;; AR^2 + Br ;; x^2 - Ax + B ;; y = Ax + B ;; Ax + By = C ;; (A, B) ;; (A, -B, C) ;; [-A, B) ;; A, B ;; A:B
+(-\infty, A) \cup (9B, \infty) ;; A \text{ m} ;; A \text{ cm}^2 ;; A^\circ ;; A\% ;; \$A.50 ;; 10C_9 ;; A \times 10^{-C}
+\begin{pmatrix} A \\ B \end{pmatrix} ;; x \le A
+"""
+
+
+def test_a_target_scores_in_other_spellings_and_never_when_changed():
+    rng = random.Random(0)
+    kinds = set()
+    for [target] in pairs(KINDS_OF_TARGET) * 2:
+        numbers = [*rng.sample(range(11, 99), 2), rng.choice([2, 3, 5, 7])]
+        target = target.translate(dict(zip(b"ABC", map(str, numbers))))
+        assert [one for one in respellings(target) if not math_reward(f"\\boxed{{{one}}}", target)] == [], target
+        changed = corruptions(target, rng)
+        assert [one for one in changed.values() if math_reward(f"\\boxed{{{one}}}", target)] == [], target
+        kinds |= changed.keys()
+    assert kinds == {"factor", "digit", "unit", "case", "order"}
+
+
 def test_the_maths_reward_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(math_reward, "\\boxed{\\frac{3}{4}}", "0.75").result() == 1
@@ -184,6 +277,8 @@ def test_choice():
     wrong = ["B", "\\boxed{C}", "\\boxed{B, C}", "\\boxed{A} or \\boxed{B}", "Answer: B. or C.", "Answer: Both"]
     wrong += ["<think>\\boxed{B}", "Answer: (B) (C)", "\\boxed{BC}"]
     assert [text for text in right + wrong if choice_reward(text, "B. Gasoline") == 1] == right
+    several = ["A, D", "DA", "(A) and (D)", "A} and \\boxed{D", "A", "A, B, D", "A or D"]
+    assert [choice_reward(f"\\boxed{{{text}}}", "A, D") for text in several] == [1, 1, 1, 1, 0, 0, 0]
     with pytest.raises(ValueError, match="not the letter"):
         choice_reward("\\boxed{B}", "42")
 
@@ -230,3 +325,18 @@ def test_countdown():
     wrong += ["8 (3) 8 3", "3 * 8 + 3 // 8", "__import__('os')", "(" * 5000, "", "8 * 3 + (8 - 3) * ()"]
     assert [text for text in right + wrong if countdown_reward(f"<answer>{text}</answer>", "24", [3, 3, 8, 8])] == right
     assert countdown_reward(right[0], "24", [3, 3, 8, 8]) == 0
+
+
+def test_countdown_takes_an_equation_either_way_round_and_a_check_after_it():
+    scores = {
+        "<answer>20 = (9 - 4) * 4</answer>": 1,
+        "<answer>(9 - 4) * 4 = 5 * 4 = 20</answer>": 1,
+        "<answer>(9 - 4) * 4</answer> Check: \\boxed{5 \\times 4 = 20}": 1,
+        "\\boxed{(9 - 4) \\cdot 4}, which gives \\boxed{20}": 1,
+        "<answer>9 + 4 + 4 = 5 * 4 = 20</answer>": 0,
+        "<answer>(9 - 4) * 4 = 21</answer>": 0,
+        "<answer>20 = 20</answer>": 0,
+        "<answer>(9 - 4) * 4</answer> No: <answer>9 + 4 + 4</answer>": 0,
+        "<think><answer>(9 - 4) * 4</answer>": 0,
+    }
+    assert {text: countdown_reward(text, "20", [4, 9, 4]) for text in scores} == scores

@@ -67,6 +67,8 @@ def how_counted(rows: list[tuple[Any, Options]]) -> tuple[int, bool]:
 
 def letter_of(answer: Any, options: Options, first_index: int, by_index: bool) -> Any:
     """An answer that names no option by label, wording or index is returned as it is."""
+    if isinstance(listed := unpacked(answer), list) and len(listed) > 1:
+        return [letter_of(one, options, first_index, by_index) for one in listed]
     text = as_text(answer) or ""
     index = index_in(answer, options)
     labels = [label.upper() for label in options]
@@ -83,6 +85,17 @@ def letter_of(answer: Any, options: Options, first_index: int, by_index: bool) -
     if index is not None:
         raise Unusable("the answer's number is that of no option")
     return answer
+
+
+def several_letters(answer: str, question: str) -> str | None:
+    """The right options, all of which must be given. A file may write A, D as ["A", "D"], AD or A;D."""
+    listed = unpacked(answer)
+    if isinstance(listed, list):
+        letters = listed if all(one in list(LETTERS[:10]) for one in listed) else []
+    else:
+        letters = list(re.sub(r"[,;、 ]", "", answer))
+        letters = letters if letters == sorted(letters) and set(letters) <= options_in(question).keys() else []
+    return ", ".join(sorted(letters)) if len(set(letters)) == len(letters) > 1 else None
 
 
 def are_in(question: str, options: Options, is_chat: bool, answer: Any) -> bool:

@@ -215,6 +215,8 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
         if needs_answer:
             raise Unusable("no answer")
         return example
+    if needs_answer and (letters := choices.several_letters(text, question)):
+        return replace(example, answer=letters, doubt="several options are right, and all of them must be given")
     if (lettered := LETTERED.match(text)) and (options := choices.options_in(question)):
         # The letter decides. Where CrossThink's targets disagree with themselves, their text is always option B's.
         letter = lettered["letter"]
@@ -234,6 +236,8 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
     answer = targets.without_float_noise(target or text)
     if columns.decimal_comma:
         answer = targets.with_decimal_point(answer)
+    if needs_answer:
+        answer = targets.with_unit_as_text(answer)
     given_away = f"\\boxed{{{answer}}}" in question
     return replace(example, answer=answer, doubt="the prompt shows its own answer in a box" if given_away else None)
 

@@ -20,8 +20,9 @@ from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.errors import UserError
-from nanogrpo.rewards import CORRECTNESS, choice_letter
+from nanogrpo.rewards import CORRECTNESS, NUMBER, accepted, choice_letters, is_understood, math_reward
 
+FIRST_ROWS = 100  # a source's conventions are read from these
 MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed is dropped without tokenizing it
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 100  # of lists and objects inside a row
@@ -74,7 +75,7 @@ class Loader:
     def load(self, rows: Rows) -> PromptSet:
         source = self.source
         rows = map(_within_depth, rows)
-        head = list(islice(rows, 100))
+        head = list(islice(rows, FIRST_ROWS))
         if not head:
             raise UserError(f"{source.location} has no rows. Check the file.")
         first_rows = [row for _, row in head]
@@ -102,7 +103,7 @@ class Loader:
                 raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
             try:
                 example = read_example(row, self.columns, self.needs_answer)
-                if "choice" in self.in_use and not choice_letter(example.answer or ""):
+                if "choice" in self.in_use and not choice_letters(example.answer or ""):
                     raise Unusable("the answer is not the letter of an option")
                 if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
                     _within_depth((place, {"prompt": example.prompt, "tools": example.tools}))
@@ -132,6 +133,8 @@ class Loader:
             self.count("kept: an earlier file of the folder has the same prompt", number, chat.place)
         if self.needs_answer and "decimal" not in self.source.options:
             self.watch_commas(example.answer or "", number, chat.place)
+        if "math" in self.in_use:
+            self.check_target(example.answer or "", number, chat.place)
         if not self.source.evaluation:
             self.add_to_digests(usable)
 
@@ -156,6 +159,15 @@ class Loader:
             self.count(COMMA_AS_LIST, number, place)
         elif "\\" in answer or re.search(r"\d\.\d", answer):
             self.writes_points = True
+
+    def check_target(self, answer: str, number: int, place: str) -> None:
+        if NUMBER.fullmatch(answer):
+            return
+        if not math_reward(f"\\boxed{{{accepted(answer)[0]}}}", answer):
+            self.count("kept: the answer does not score even as its own response", number, place)
+        elif number < FIRST_ROWS and not any(map(is_understood, accepted(answer))):  # parsing them all would be slow
+            remark = "the answer is not maths that can be compared, so only its very text scores"
+            self.count(f"kept, of the first {FIRST_ROWS} rows: {remark}", number, place)
 
     def add_to_digests(self, usable: Usable) -> None:
         """Not of the rendered text: some chat templates put today's date in it."""

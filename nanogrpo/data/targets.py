@@ -10,6 +10,7 @@ from nanogrpo.rewards import NUMBER, boxes, final_answer, last_boxes
 # What R, pandas, databases and spreadsheets write where there is no value.
 MISSING = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#NAME?", "#REF!", "#NUM!"}
 COMMA_NUMBER = re.compile(r"-?\d{1,3}(?:\.\d{3})+(?:,\d+)?|-?\d+,\d+")
+UNIT_IN_BRACKETS = re.compile(r"([-\d.,/: ]*\d) \(([A-Za-z][A-Za-z ./]+(?:\^?[23²³])?|[mgsL%$])\)")
 
 
 def marked_target(solution: str, remarks: list[str]) -> str | None:
@@ -39,6 +40,14 @@ def without_float_noise(text: str) -> str:
     shortest = Decimal(str(np.float32(number)) if is_float32 else f"{number:.15g}").normalize()
     is_noise = len(Decimal(text).as_tuple().digits) >= 15 and len(shortest.as_tuple().digits) <= 8
     return format(shortest, "f") if is_noise else text
+
+
+def with_unit_as_text(text: str) -> str:
+    """ASDiv writes 14 (jars), which as maths is a product."""
+    found = UNIT_IN_BRACKETS.fullmatch(text)
+    if found is None:
+        return text
+    return {"$": f"\\${found[1]}", "%": f"{found[1]}\\%"}.get(found[2], f"{found[1]} \\text{{ {found[2]}}}")
 
 
 def with_decimal_point(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from test_data import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, p
 from nanogrpo.data.chat import ASK_FOR_LETTER
 from nanogrpo.errors import UserError
 from nanogrpo.output.identity import difference
+from nanogrpo.rewards import BUILT_IN
 
 ASSISTANT = {"role": "assistant", "content": "It is \\boxed{42}."}
 
@@ -83,12 +85,31 @@ def test_messages_saved_by_pandas_keep_the_solution_out(tmp_path, cell):
         ("Counting gives $\\boxed 6$.", "6"),
         ("<think>So.</think>\n<answer> 7 </answer>", "7"),
         ("Na", "Na"),
+        ("3.5 (square feet)", "3.5 \\text{ square feet}"),
+        ("12 ($)", "\\$12"),
+        ("2 (x)", "2 (x)"),
         ("1,200", "1,200"),
     ],
 )
 def test_targets(tmp_path, cell, target):
     rows = [{"problem": "Q?", "solution": value} for value in (cell, "NA", "#DIV/0!")]
     assert [prompt.answer for prompt in prompts_of(write(tmp_path / "a.jsonl", rows))] == [target]
+
+
+@pytest.mark.parametrize("label", [["C", "A"], "['A', 'C']", "AC", "A;C", [0, 2], ["tin", "salt"]])
+def test_several_right_options_must_all_be_given(tmp_path, label):
+    path = write(tmp_path / "a.jsonl", [{"question": "Solids?", "options": ["tin", "neon", "salt"], "label": label}])
+    for name in "math", "choice":
+        [prompt] = prompts_of(path, reward=(name,))
+        scores = [BUILT_IN[name](f"\\boxed{{{given}}}", prompt.answer) for given in ("C, A", "AC", "A", "C", "A, B, C")]
+        assert scores == [1, 1, 0, 0, 0]
+
+
+def test_targets_that_cannot_score_themselves_are_named(tmp_path):
+    answers = ["7", "\\frac{1}{2}", "no solution", "14 (jars)", "\\frac{1}{2", "The train comes before the bus does"]
+    text = load(write(tmp_path / "a.jsonl", [{"problem": "Q?", "answer": one} for one in answers])).describe()
+    found = re.findall(r"(\d) kept.*: the answer (\w+ not \w+).*line (\d)", text)
+    assert found == [("1", "does not score", "5"), ("1", "is not maths", "6")]
 
 
 def test_a_comma_is_a_decimal_sign_only_when_that_is_said(tmp_path):
