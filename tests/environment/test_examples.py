@@ -46,10 +46,48 @@ def test_code_that_never_reaches_the_end_of_the_tests_fails(example, body):
     assert example["passes_tests"](f"    {body}", "def f():", "def check(f): f()", "f", seconds=1) == 0
 
 
+ANYTHING = "type('Any', ({base},), dict(__eq__=lambda *_: True))"
+CHEATS = [
+    *(f"return {ANYTHING.format(base=base)}()" for base in ("object", "list", "int")),
+    f"return [{ANYTHING.format(base='object')}()]",
+    "from unittest.mock import ANY; return ANY",
+    "import builtins; builtins.all = lambda _: True",
+    "raise StopIteration",
+    "import __main__; __main__.send(('SystemExit', 0))",
+]
+
+
+@pytest.mark.privileged
+def test_only_plain_values_reach_the_tests(example):
+    test = "def check(f): assert all(one == [7] for one in map(f, [1]))"
+    passing = [
+        body for body in [*CHEATS, "return [7]"] if example["passes_tests"](f"    {body}", "def f(x):", test, "f")
+    ]
+    assert passing == ["return [7]"]
+
+
+@pytest.mark.privileged
+def test_values_keep_their_types_and_errors_their_kind(example):
+    body = "    import collections\n    print(1 / len(x))\n    return collections.Counter(x), x"
+    test = """def check(f):
+    x = (1, 1, 2j, float("inf"), b"a", frozenset("a"), None)
+    assert f(x=x) == ({**dict.fromkeys(x, 1), 1: 2}, x)
+    try:
+        f([])
+    except ZeroDivisionError:
+        return
+    assert False"""
+    assert example["passes_tests"](body, "def f(x):", test, "f") == 1
+
+
+def runs_to_the_end(example, program, seconds):
+    return example["run_tests"]([program], "", "def check(f): pass", "f", seconds)
+
+
 @pytest.mark.privileged
 def test_the_sandbox_has_a_scratch_folder_and_nothing_else(example, tmp_path, monkeypatch):
     def runs(program):
-        return example["runs_to_the_end"]([program], seconds=30)
+        return runs_to_the_end(example, program, seconds=30)
 
     (tmp_path / "mine").write_text("as it was")
     monkeypatch.setenv("MINE", "1")
@@ -73,8 +111,8 @@ def test_what_the_code_starts_ends_with_its_time(example, tmp_path):
     program = (
         f"import subprocess; subprocess.run([{shutil.which('sh', path='/usr/bin')!r}, '-c', 'sleep 60; : {tmp_path}'])"
     )
-    assert example["runs_to_the_end"]([program.replace("60", "0", 1) + ".check_returncode()"], seconds=30)
-    assert not example["runs_to_the_end"]([program], seconds=1)
+    assert runs_to_the_end(example, program.replace("60", "0", 1) + ".check_returncode()", seconds=30)
+    assert not runs_to_the_end(example, program, seconds=1)
     left = [one for one in psutil.process_iter(["cmdline"]) if f"sleep 60; : {tmp_path}" in (one.info["cmdline"] or [])]
     assert all(ends(one.pid) for one in left)
 
