@@ -1,6 +1,6 @@
 """A reward for following instructions, on the IFEval checkers of EleutherAI's lm-evaluation-harness.
 
-    pip install "lm-eval[ifeval]" && python -m nltk.downloader punkt_tab
+    pip install "lm-eval[ifeval]" && pip install -U chardet && python -m nltk.downloader punkt_tab
     python train.py --data input_data.jsonl --reward examples/ifeval_reward.py:follows_instructions
 
 It reads Google's IFEval rows (`instruction_id_list` and `kwargs`) and ROLL's (a JSON `ground_truth`).

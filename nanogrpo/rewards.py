@@ -192,7 +192,8 @@ LETTERED = re.compile(r"\(?(?P<letter>[A-Z])(?:\)?$|[:.)](?=\s|$))")  # "B", "(B
 # Letters that are no product of variables, as ab, abc and mgh are.
 WORD = r"(?i:(?!abc)(?=[a-z]*[aeiou])[a-z]{3,}|no|is|be|to|of|in|[ckm]m|kg|ml|ft|lbs?|oz|hrs?|mph|sq|[ap]\.?m)\b"
 CHANGES_A_NUMBER = re.compile(
-    r"(?i)n't|[十百千万亿]|\b(?:not|never|or|except|than|least|most|over|under|above|below|plus|minus|negative|pi|"
+    r"(?i)n't|^\W*(?:text\W*)?and\b|"
+    r"[十百千万亿]|\b(?:not|never|or|except|than|least|most|over|under|above|below|plus|minus|negative|pi|"
     r"sqrt|root|squared|cubed|factorial|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp|mod|(?:multiple|power|divisor)s? of|"
     r"twice|double|half|halves|(?:third|fourth|fifth|tenth)s|dozen|(?:hundred|thousand|\w+illion)(?:th)?s?)\b"
 )
@@ -298,9 +299,10 @@ def _as_words(text: str) -> str:
 
 def _value_and_unit(text: str) -> tuple[str, str]:
     """What would change the value, such as "thousand" or "or more", stays a part of it."""
-    found = UNIT.search(text, 1)
+    number = re.search(r"\d|\\pi", text)
+    found = UNIT.search(text, number.end()) if number else None
     end = found.start() if found and not CHANGES_A_NUMBER.search(found[0]) else len(text)
-    unit = re.sub(r"\\text|\\cdot|\.|,.*", "", " ".join([*CURRENCY.findall(text), text[end:]]))
+    unit = re.sub(r"\\text|\\cdot|\.", "", " ".join([*CURRENCY.findall(text), text[end:]]))
     unit = re.sub(r"^\W*(\w+)\W*\^2$", r"square \1", unit)
     words = [
         word.lower().removesuffix("s") if len(word) > 2 else word for word in re.findall(r"\w+|[^\w\s\\{}()]", unit)

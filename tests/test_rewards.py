@@ -188,21 +188,24 @@ def test_equality_is_mathematical(given, answer, right):
 
 
 RIGHT = r"""
-2 h r \pi | 2 \pi r h ;; 3 R^{2} | 3R^2 ;; R - r | -r + R ;; 04:05 | 4:05 ;; 1 : 2 : 3 | 1:2:3 ;; 7:10 pm | 7:10 \text{ p.m.}
-2 3/4 | 2.75 ;; -2\frac34 | -2.75 ;; 2¾ | \frac{11}{4} ;; 2(3) | 6 ;; 6 | 6 \text{ kg} ;; 6 kilograms | 6 \text{ kg}
-6 m | 6\,\mathrm{m} ;; 9 \text{ square inches} | 9 \mbox{ inches}^2 ;; 40 degrees | 40^{\circ} ;; 110_{2} | 110_2
-7 dollars | \$7 ;; £12 | 12 ;; １２ | 12 ;; 12个 | 12 ;; 12.5\% | 0.125 ;; 0.4 | 40\% ;; 40 | 40\% ;; x²+x⁻¹ | x^2 + 1/x
-y \ge 1 | [1, \infty) ;; 12\,345 | 12345 ;; \textbf{(A)}\ 7 | 7 ;; 0.1\overline{6} | \frac16 ;; f(x) = 2x | 2x
-3 + 4 = 7 | 7 ;; 2x + 3 | y = 2x + 3 ;; y + x = 1 | x + y = 1 ;; D \text{ and } A | A, D ;; C | \text{(C) } 15
-2 \text{ or } 1 | 1, 2 ;; x = 1, x = 2 | 2, 1 ;; 2π | 2\pi ;; 1,\!000 \text{ m} | 1000 ;; (0.5, 3) | (\frac12, 3)
+2 h r \pi | 2 \pi r h ;; 3 R^{2} | 3R^2 ;; R - r | -r + R ;; 04:05 | 4:05 ;; 1 : 2 : 3 | 1:2:3
+7:10 pm | 7:10 \text{ p.m.} ;; 2 3/4 | 2.75 ;; -2\frac34 | -2.75 ;; 2¾ | \frac{11}{4} ;; 2(3) | 6 ;; 6 | 6 \text{ kg}
+6 kilograms | 6 \text{ kg} ;; 6 m | 6\,\mathrm{m} ;; 9 \text{ square inches} | 9 \mbox{ inches}^2
+40 degrees | 40^{\circ} ;; 110_{2} | 110_2 ;; 7 dollars | \$7 ;; £12 | 12 ;; １２ | 12 ;; 12个 | 12 ;; 12.5\% | 0.125
+0.4 | 40\% ;; 40 | 40\% ;; x²+x⁻¹ | x^2 + 1/x ;; y \ge 1 | [1, \infty) ;; 12\,345 | 12345 ;; \textbf{(A)}\ 7 | 7
+0.1\overline{6} | \frac16 ;; f(x) = 2x | 2x ;; 3 + 4 = 7 | 7 ;; 2x + 3 | y = 2x + 3 ;; y + x = 1 | x + y = 1
+D \text{ and } A | A, D ;; C | \text{(C) } 15 ;; 2 \text{ or } 1 | 1, 2 ;; x = 1, x = 2 | 2, 1 ;; 2π | 2\pi
+1,\!000 \text{ m} | 1000 ;; (0.5, 3) | (\frac12, 3)
 """
 WRONG = r"""
-\frac12 b | \frac12 b h ;; 4 | 4 ab ;; 4 ab | 4 ;; 6 | 6 abc ;; 5 | 5 s ;; 2 | 2\mathrm{i} ;; 3\mathbf{k} | 3 ;; h | mg h
-r | R ;; r - R | R - r ;; \omega | \Omega ;; r_1 | R_1 ;; rr | Rr ;; 2:30 | 1:15 ;; 3:2:1 | 3:1:2 ;; \frac{1}{15} | 1:15
-7:10 am | 7:10 pm ;; 2 3/4 | 1.25 ;; 2(3) | 5 ;; 6 \text{ g} | 6 \text{ kg} ;; 6 \text{ m}^2 | 6 \text{ m} ;; €7 | \$7
-6 \text{ km/h} | 6 \text{ km} ;; 40\% | 40^\circ ;; 3 \text{ dozen} | 3 ;; 3 | 3 \text{ million} ;; 3万 | 3 ;; 3k | 3
-110_2 | 110 ;; 110_{12} | 110_{16} ;; x^2 + y^2 = 1 | 1 ;; 2x = 6 | 6 ;; 1 | xy = 1 ;; f(x) | f'(x) ;; 0.\overline{3} | 0.3
-1, 2, 3, \ldots | 1, 2, 3 ;; A | A, D ;; A, B, D | A, D ;; y > 1 | [1, \infty) ;; x = 2, y = 1 | x = 1, y = 2 ;; 2³ | 23
+\frac12 b | \frac12 b h ;; 4 | 4 ab ;; 4 ab | 4 ;; 6 | 6 abc ;; 5 | 5 s ;; 2 | 2\mathrm{i} ;; 3\mathbf{k} | 3
+h | mg h ;; r | R ;; r - R | R - r ;; \omega | \Omega ;; r_1 | R_1 ;; rr | Rr ;; 2:30 | 1:15 ;; 3:2:1 | 3:1:2
+\frac{1}{15} | 1:15 ;; 7:10 am | 7:10 pm ;; 2 3/4 | 1.25 ;; 2(3) | 5 ;; 6 \text{ g} | 6 \text{ kg}
+6 \text{ m}^2 | 6 \text{ m} ;; €7 | \$7 ;; 6 \text{ km/h} | 6 \text{ km} ;; 40\% | 40^\circ ;; 3 \text{ dozen} | 3
+3 | 3 \text{ million} ;; 3万 | 3 ;; 3k | 3 ;; 110_2 | 110 ;; 110_{12} | 110_{16} ;; x^2 + y^2 = 1 | 1 ;; 2x = 6 | 6
+1 | xy = 1 ;; f(x) | f'(x) ;; 0.\overline{3} | 0.3 ;; 1, 2, 3, \ldots | 1, 2, 3 ;; A | A, D ;; A, B, D | A, D
+y > 1 | [1, \infty) ;; x = 2, y = 1 | x = 1, y = 2 ;; 2³ | 23 ;; No | no solution ;; no solution | No
+3, odd | 3, even ;; 1 \text{ and } i | 1
 """
 
 
@@ -239,7 +242,9 @@ def corruptions(target, rng):
         at = rng.choice(digits).start()
         found["digit"] = target[:at] + rng.choice([d for d in "23456789" if d != target[at]]) + target[at + 1 :]
     found["unit"] = re.sub(r"(?<=[\d}] )\\(?:text|mbox)\{ [a-z]+\}|\^\\circ|\\%", r"\\text{ yards}", target)
-    found["case"] = re.sub(r"(?<![a-zA-Z\\.])(?<!text\{ )[a-zA-Z](?![a-zA-Z.])", lambda m: m[0].swapcase(), target, 1)
+    found["case"] = re.sub(
+        r"(?<![a-zA-Z\\.])(?<!text\{ )[a-zA-Z](?![a-zA-Z.])", lambda m: m[0].swapcase(), target, count=1
+    )
     found["order"] = re.sub(r"^((?:\\left)?[(\[])([^,]+),([^,]+?)(,|(?:\\right)?[)\]])", r"\1\3,\2\4", target)
     found["order"] = re.sub(r"^(\d+):(\d+)", r"\2:\1", found["order"])
     return {kind: text for kind, text in found.items() if text != target}

@@ -12,6 +12,8 @@ from nanogrpo.data.readers import fold
 Messages = list[dict[str, Any]]
 Key = tuple[str, ...]  # a column, and the fields to follow inside it
 
+NO_PROMPT = "no prompt"
+NOT_TEXT = "its prompt or answer is bytes that are not UTF-8"
 ROLES = {"human": "user", "gpt": "assistant"}
 PACKED = re.compile(r"""\s*(\[\s*[{"']|\{\s*["'])""")
 PACKED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)|\{\s*["']role)["']\s*:""")
@@ -73,21 +75,50 @@ def turns(value: Any) -> Messages | None:
     return found if is_chat else None
 
 
-def message(turn: dict[str, Any]) -> dict[str, Any]:
+def role_of(turn: dict[str, Any]) -> str:
     role = str(turn.get("role", turn.get("from"))).strip().lower()
+    return ROLES.get(role, role)
+
+
+def message(turn: dict[str, Any]) -> dict[str, Any]:
     content = turn.get("content", turn.get("value"))
     if isinstance(content, list):  # many chat templates render a list of parts as nothing
         parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
         if not all(isinstance(part, str) for part in parts):
             raise Unusable("a message has a part that is not text")
         content = "\n".join(parts)
+    if isinstance(content, bytes):
+        raise Unusable(NOT_TEXT)
     more = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
-    return {**more, "role": ROLES.get(role, role), "content": "" if content is None else str(content)}
+    if calls := unpacked(more.pop("tool_calls", None)):
+        more["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    return {**more, "role": role_of(turn), "content": "" if content is None else str(content)}
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """OpenAI's format has a call's arguments as JSON text, which a server decodes for the chat template."""
+    call = unpacked(call)
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise Unusable("a tool call is not an object")
+    arguments = function.get("arguments")
+    function = {**function, "arguments": unpacked(arguments) if is_filled(arguments) and arguments != "{}" else {}}
+    if not isinstance(function["arguments"], dict):
+        raise Unusable("a tool call's arguments are not a JSON object")
+    return {**call, "function": function} if "function" in call else function
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object of a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def solution_turn(value: Any) -> str | None:
     last = (turns(value) or [{}])[-1]
-    return message(last)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
+    said = {key: value for key, value in last.items() if key != "tool_calls"}
+    return message(said)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
 
 
 def question_of(prompt: str | Messages) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nanogrpo.data.cells import Messages, Unusable, question_of, with_question
@@ -33,7 +33,7 @@ class Chat:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, config: "Config", tools: list[Any] | None = None) -> None:
+    def __init__(self, tokenizer: Any, config: "Config", tools: list[Any] | None) -> None:
         """`tools` are the schemas of --tools, which stand in for a row's own."""
         self.tools = tools
         self.tokenizer = tokenizer
@@ -92,6 +92,18 @@ class Template:
             raise UserError(
                 f"{chats[0].place}: the model's chat template fails on this row ({error}). {fix}"
             ) from error
+
+    def loses_calls(self, chat: Chat, text: str) -> bool:
+        """Whether the text would be the same if one of the row's earlier tool calls had another name."""
+        for at, turn in enumerate(chat.messages):
+            calls = turn.get("tool_calls", [])
+            for index, call in enumerate(calls):
+                renamed = {**call, "name": "another", "function": {**call.get("function", call), "name": "another"}}
+                changed = {**turn, "tool_calls": [*calls[:index], renamed, *calls[index + 1 :]]}
+                messages = [*chat.messages[:at], changed, *chat.messages[at + 1 :]]
+                if self.render([replace(chat, messages=messages)]) == [text]:
+                    return True
+        return any(turn.get("function_call") for turn in chat.messages)  # OpenAI's older form, which none renders
 
     def remarks(self, chat: Chat, text: str) -> list[str]:
         """What of a row its text lacks, or holds in another sense."""

@@ -147,13 +147,15 @@ def _spelling(row: Any, name: str) -> Key | None:
     return None
 
 
-def read_example(row: Row, columns: Columns, needs_answer: bool) -> Example:
+def read_example(row: Row, columns: Columns, needs_answer: bool, is_arrow: bool) -> Example:
     """`needs_answer` says that a built-in reward will compare with the target, so a row without one is unusable."""
     if any(column.lower() in MEDIA_COLUMNS and cells.is_filled(value) for column, value in row.items()):
         raise Unusable("it has an image, a video or a sound")
     remarks: list[str] = []
     cell = get(row, columns.prompt)
-    prompt = _prompt(cell, remarks)
+    if isinstance(cell, bytes) or isinstance(get(row, columns.answer), bytes):
+        raise Unusable(cells.NOT_TEXT)
+    prompt = _prompt(cells.without_nulls(cell) if is_arrow else cell, remarks)
     value = get(row, columns.answer) if columns.answer else cells.solution_turn(cell)
 
     question = "\n\n".join([*filter(None, (as_text(get(row, key)) for key in columns.context)), question_of(prompt)])
@@ -170,20 +172,21 @@ def read_example(row: Row, columns: Columns, needs_answer: bool) -> Example:
         if not any(turn["content"].strip() == system for turn in prompt):
             remarks.append("the messages have a system turn, so the system column is not used")
         system = None
-    tools = _tools(get(row, columns.tools), remarks)
+    tools = get(row, columns.tools)
+    tools = _tools(cells.without_nulls(tools) if is_arrow else tools, remarks)
     return replace(example, remarks=tuple(remarks), system=system, tools=tools)
 
 
 def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
     prompt: str | Messages
     if turns := cells.turns(cell):
-        prompt = [cells.message(turn) for turn in turns]
-        if prompt[-1]["role"] == "assistant":
+        if cells.role_of(turns[-1]) == "assistant":
             remarks.append("what follows the user's last turn is taken for the solution, and is not in the prompt")
-            while prompt and prompt[-1]["role"] != "user":
-                prompt.pop()
+            while turns and cells.role_of(turns[-1]) != "user":
+                turns = turns[:-1]
+        prompt = [cells.message(turn) for turn in turns]
         if not any(turn["role"] == "user" for turn in prompt):
-            raise Unusable("no prompt")
+            raise Unusable(cells.NO_PROMPT)
     elif cell and isinstance(cell, dict | list):
         raise Unusable("the prompt is neither text nor messages")
     elif isinstance(cell, str) and cells.PACKED_MESSAGES.match(cell):
@@ -191,7 +194,7 @@ def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
     else:
         prompt = cell if isinstance(cell, str) else as_text(cell) or ""
     if not question_of(prompt).strip():
-        raise Unusable("no prompt")
+        raise Unusable(cells.NO_PROMPT)
     return prompt
 
 

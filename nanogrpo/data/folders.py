@@ -57,6 +57,12 @@ def _split(folder: Path, tables: list[Path], options: dict[str, str], evaluation
     return splits[choose_split(str(folder), splits, options, evaluation)]
 
 
+def is_arrow(location: str) -> bool:
+    """Parquet is, and so is whatever `datasets` reads."""
+    suffix = DATA_FILE.search(location)
+    return suffix is None or suffix[1].lower() == "parquet"
+
+
 def _stem(file: Path) -> str:
     return DATA_FILE.sub("", str(file))
 

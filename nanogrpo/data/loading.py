@@ -1,5 +1,6 @@
 """One source's rows become its prompts. A row is kept, or dropped and counted, and what it loses on the way is said."""
 
+import contextlib
 import pickle
 import re
 from collections import Counter
@@ -9,10 +10,10 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
-from nanogrpo.data.cells import Unusable, get, is_filled, question_of
+from nanogrpo.data.cells import NO_PROMPT, Messages, Unusable, get, is_filled, question_of
 from nanogrpo.data.chat import Chat, Template, within_limit
 from nanogrpo.data.columns import Columns, Example, choose_columns, read_example
-from nanogrpo.data.folders import listing
+from nanogrpo.data.folders import is_arrow, listing
 from nanogrpo.data.format1 import old_target
 from nanogrpo.data.readers import MAX_ROW_CHARS, Row, Rows, ambiguous_comma, fold
 from nanogrpo.data.stream import PromptSet
@@ -27,6 +28,7 @@ MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed 
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 100  # of lists and objects inside a row
 MAX_ROWS = 10**8
+HELD_OUT = "the question is in the evaluation set"
 COMMA_AS_LIST = "kept: an answer such as 0,5 is read as a list of numbers"
 
 
@@ -52,7 +54,11 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config) -> None:
+    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: dict[int, str]) -> None:
+        """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
+        self.held_out = held_out
+        self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
+        self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
         self.source = source
         self.template = template
         self.config = config
@@ -82,15 +88,16 @@ class Loader:
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
         self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
 
-        limit = self.config.eval_prompts if source.evaluation and self.config.eval_prompts else MAX_ROWS
+        self.boilerplate = _common_sentences(first_rows, self.columns)
+
         usable = self.usable(chain(head, rows))
-        while chunk := list(islice(usable, min(256, limit - len(self.prompts)))):
+        while chunk := list(islice(usable, 256)):
             texts = self.template.render([one.chat for one in chunk])
             for one, text, fits in zip(chunk, texts, within_limit(self.template.tokenizer, texts, self.config)):
                 if fits:
                     self.keep(one, text)
                 else:
-                    self.count(f"dropped: {self.too_long}", one.number, one.chat.place)
+                    self.drop(self.too_long, one.number, one.chat.place)
         if self.comma_answer and not self.writes_points:
             raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
         self.prompts.rewards = ("choice",) if self.all_choices and not source.rewards else self.rewards
@@ -98,11 +105,15 @@ class Loader:
         return self.prompts
 
     def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
+        wanted = self.config.eval_prompts if self.source.evaluation else None
+        blank = 0
         for number, (place, row) in enumerate(rows):
             if number + 1 >= MAX_ROWS:
                 raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
             try:
-                example = read_example(row, self.columns, self.needs_answer)
+                example = read_example(row, self.columns, self.needs_answer, is_arrow(place.rpartition(", ")[0]))
+                if self.source.evaluation:
+                    self.held_out.update(dict.fromkeys(self.question_keys(example), self.prompts.name))
                 if "choice" in self.in_use and not choice_letters(example.answer or ""):
                     raise Unusable("the answer is not the letter of an option")
                 if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
@@ -115,10 +126,38 @@ class Loader:
                     raise Unusable("half of a Unicode character in the prompt")
                 yield Usable(number, row, example, chat)
             except Unusable as cause:
-                self.count(f"dropped: {cause}", number, place)
+                self.drop(str(cause), number, place)
+                blank += str(cause) == NO_PROMPT
+            if number + 1 - blank == wanted:
+                return
+
+    def drop(self, cause: str, number: int, place: str) -> None:
+        self.count(f"dropped: {cause}", number, place)
+        self.prompts.unsampled += cause != NO_PROMPT
+
+    def question_keys(self, example: Example) -> set[int]:
+        """Of the question as it stands, and with less or none of the instructions that this source puts around each."""
+        sentences = _sentences(example.prompt)
+        own = [at for at, sentence in enumerate(sentences) if sentence not in self.boilerplate] or [0, len(sentences)]
+        starts = {0, *range(own[0] + 1)[-3:]}
+        ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
+        return {hash(" ".join(sentences[start:end])) for start in starts for end in ends}
+
+    def why_withheld(self, usable: Usable, text: str) -> str | None:
+        if self.template.loses_calls(usable.chat, text):
+            return "the chat template leaves out an earlier tool call"
+        if self.held_out and not self.source.evaluation and not self.config.force:
+            for key in self.question_keys(usable.example) & self.held_out.keys():
+                return f"{HELD_OUT} {self.held_out[key]}"
+        return None
 
     def keep(self, usable: Usable, text: str) -> None:
         number, row, example, chat = usable
+        self.add_to_digests(usable)
+        if cause := self.why_withheld(usable, text):
+            self.drop(cause, number, chat.place)
+            self.prompts.withhold()
+            return
         record = pickle.dumps((number, text, example.answer, {**row, "prompt": example.prompt}))
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
@@ -135,8 +174,10 @@ class Loader:
             self.watch_commas(example.answer or "", number, chat.place)
         if "math" in self.in_use:
             self.check_target(example.answer or "", number, chat.place)
-        if not self.source.evaluation:
-            self.add_to_digests(usable)
+        if self.source.evaluation:
+            self.times_asked[hash(text)] += 1
+        elif self.held_out and self.config.force and self.question_keys(example) & self.held_out.keys():
+            self.count("kept under --force: the question is in an evaluation set", number, chat.place)
 
     def count(self, remark: str, number: int, place: str) -> None:
         self.counts[remark] += 1
@@ -176,7 +217,7 @@ class Loader:
         prompts.questions.update(ascii(question_of(example.prompt)).encode())
         for column, value in row.items():
             if is_filled(value):
-                prompts.contents[column].update(f"{len(prompts)} {value}\n".encode(errors="replace"))
+                prompts.contents[column].update(f"{len(prompts.slots)} {value}\n".encode(errors="replace"))
         turns = [(turn["role"], turn["content"]) for turn in chat.messages]
         prompts.digest.update(ascii([turns, old_target(row, self.columns, question_of(example.prompt))]).encode())
         if chat.rendered or chat.tools or getattr(self.template.tokenizer, "was_mislabelled", False):
@@ -186,16 +227,49 @@ class Loader:
         source = self.source
         prompts = self.prompts
         causes = [f"{times:,} {remark} (first: {self.first[remark][1]})" for remark, times in self.counts.most_common()]
-        if not prompts:
+        if not prompts and not any(HELD_OUT in remark for remark in self.counts):
             raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
         facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
-        facts += ["generated" if self.is_task else str(self.columns), "reward " + " + ".join(prompts.rewards)]
+        facts += [
+            "generated" if self.is_task else str(self.columns),
+            "reward " + " + ".join(map(_shown, prompts.rewards)),
+        ]
         facts += [f"weight {source.options['weight']}"] if "weight" in source.options else []
+        if len(self.times_asked) < len(prompts) and source.evaluation:
+            repeats = (
+                f"only {len(self.times_asked):,} prompts differ, and one comes {max(self.times_asked.values())} times"
+            )
+            causes.append(
+                f"{repeats}. Each row counts as a prompt of its own. To sample one again, use --eval-samples."
+            )
         used = {"answer", *(fold(key[0]) for keys in self.columns.keys().values() for key in keys)}
         unused = sorted(column for column in prompts.columns if fold(column) not in used)
         if unused and not self.is_task:
             causes.append(f"columns that the model does not see, and only a reward can: {listing(unused)}")
         return "\n  ".join([f"{prompts.name}: {'; '.join(facts)}", *causes, *self.notes[:20]])
+
+
+def _shown(reward: str) -> str:
+    """With no option but its weight, since one may be a secret."""
+    name, options = split_options(reward)
+    return name + "".join(f",weight={value}" for key, value in options if key == "weight")
+
+
+def _sentences(prompt: str | Messages) -> list[str]:
+    """Of the conversation without its system turn, whatever their spacing and capitals."""
+    text = (
+        prompt if isinstance(prompt, str) else "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
+    )
+    pieces = re.split(r"(?<=[.?!])\s|(?<=[。？！])|\n", text.casefold())
+    return [sentence for piece in pieces if (sentence := " ".join(piece.split()))]
+
+
+def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
+    questions = set()
+    for row in rows:
+        with contextlib.suppress(Unusable):
+            questions.add(frozenset(_sentences(read_example(row, columns, False, False).prompt)))
+    return set(frozenset.intersection(*questions)) if len(questions) > 1 else set()
 
 
 def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:

@@ -7,7 +7,6 @@ answer 073 becomes 73) and cannot say on which line a file is broken.
 import csv
 import gzip
 import json
-import math
 import re
 import zlib
 from collections.abc import Collection, Iterator
@@ -16,7 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from nanogrpo.data.folders import DATA_FILE, choose_files, choose_split, listing
 from nanogrpo.errors import UserError
@@ -27,7 +26,10 @@ Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "math.csv, 
 MAX_ROW_CHARS = 2**24
 MAX_JSON_CHARS = 2**28  # a JSON array is held whole; the other formats are streamed
 MAX_DETECTED_BYTES = 2**27  # a larger file is read as UTF-8, unless its source names an encoding
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "gb18030", "cp1251"]  # with more, short files are often misjudged
+# Those in which people save tables. Of its others, chardet takes ½ for Latin-9's œ, and LaTeX's ~{ for HZ.
+ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp932 euc-jp gb18030 big5 cp949 cp874
+    cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 iso8859-2 koi8-r""".split()
+MIN_CONFIDENCE = 0.06  # one line of words gets just over this, and a few stray signs get less
 
 
 def fold(column: str) -> str:
@@ -36,17 +38,12 @@ def fold(column: str) -> str:
 
 
 def read(
-    location: str,
-    options: dict[str, str],
-    evaluation: bool,
-    known_columns: Collection[str],
-    notes: list[str] | None = None,
+    location: str, options: dict[str, str], evaluation: bool, known_columns: Collection[str], notes: list[str]
 ) -> Rows:
     """The rows of a source. `known_columns`, those of prompts and answers, tell a CSV header from a title above it.
 
     What is passed over, or read in one of several ways, is added to `notes`.
     """
-    notes = [] if notes is None else notes
     path = Path(location).expanduser()
     if path.is_file():
         if "split" in options or "subset" in options:
@@ -94,8 +91,9 @@ def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: l
     split = choose_split(location, splits, options, evaluation)
     if len(splits) > 1:
         notes.append(f"splits not used: {listing([name for name in splits if name != split])}")
+    has_bytes = "binary" in str(splits[split].features)
     for number, row in enumerate(splits[split], 1):
-        yield f"{location}, {split} row {number}", row
+        yield f"{location}, {split} row {number}", _with_text(row) if has_bytes else row
 
 
 def _file(path: Path, options: dict[str, str], known_columns: Collection[str], notes: list[str]) -> Rows:
@@ -108,7 +106,7 @@ def _file(path: Path, options: dict[str, str], known_columns: Collection[str], n
             yield from _parquet(path)
             return
         file = TextFile(path, options.get("encoding") or _encoding(path))
-        if file.encoding != "utf_8" and "encoding" not in options:
+        if file.encoding not in ("ascii", "utf-8", "utf-8-sig") and "encoding" not in options:
             notes.append(f"{path.name} is read as {file.encoding}. If its text looks wrong, add ,encoding=NAME.")
         if kind in ("csv", "tsv"):
             yield from _csv(file, known_columns, "decimal" in options, notes)
@@ -126,10 +124,23 @@ def _parquet(path: Path) -> Rows:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = file.iter_batches(batch_size=256, use_threads=False)
+            has_bytes = any("binary" in str(kind) for kind in file.schema_arrow.types)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"{path}, row {number}", row
+                yield f"{path}, row {number}", _with_text(row) if has_bytes else row
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error} Download or write it again.") from error
+
+
+def _with_text(value: Any) -> Any:
+    """Older writers of Parquet store text as bytes. Those that are not UTF-8 stay bytes."""
+    if isinstance(value, dict):
+        return {key: _with_text(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_text, value))
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeError:
+        return value
 
 
 def _open(path: Path, mode: str, **options: Any) -> Any:
@@ -141,10 +152,22 @@ def _encoding(path: Path) -> str:
     with _open(path, "rb") as file:
         content = file.read(MAX_DETECTED_BYTES + 1)
     if len(content) > MAX_DETECTED_BYTES:
-        return "utf_8"
-    # The library lists each encoding that fits, likeliest first. LaTeX can look like a mess to it, even in UTF-8.
-    fitting = from_bytes(content, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False)
-    return min((match.encoding for match in fitting), key=lambda name: name != "utf_8", default="utf_8")
+        return "utf-8"
+    guess = chardet.detect(content, max_bytes=MAX_DETECTED_BYTES, compat_names=False, include_encodings=ENCODINGS)
+    if guess["encoding"] and guess["confidence"] >= MIN_CONFIDENCE and not _is_misjudged(content, guess["encoding"]):
+        return guess["encoding"]
+    for _ in TextFile(path, "utf-8").lines():  # to name the line of a bad byte
+        pass
+    raise UserError(f"cannot tell the encoding of {path}. After the source, add ,encoding=NAME, such as utf-8.")
+
+
+def _is_misjudged(content: bytes, encoding: str) -> bool:
+    """chardet is sure that English in UTF-8 is Windows-1252, once it holds one stray byte."""
+    if encoding.startswith(("utf", "ascii")):
+        return False
+    text = content.decode(errors="replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return beyond_ascii > 0 and text.count("\ufffd") <= beyond_ascii / 2
 
 
 @dataclass(frozen=True)
@@ -153,11 +176,14 @@ class TextFile:
     encoding: str
 
     def lines(self, limit: int = MAX_ROW_CHARS) -> Iterator[str]:
-        with _open(self.path, "rt", encoding=self.encoding) as file:
+        with _open(self.path, "rt", encoding=self.encoding, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 place = f"{self.path}, line {number}"
                 if len(line) > limit:
                     raise UserError(f"{place}: over the limit of {limit:,} characters. Shorten or remove it.")
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    fix = "Save it as UTF-8, or add ,encoding=NAME."
+                    raise UserError(f"{place}: a byte is not {self.encoding}. {fix}")
                 if "\0" in line:
                     raise UserError(f"{place}: holds a NUL character. Remove it, or save the file as UTF-8.")
                 yield line.lstrip("\ufeff")  # files joined with cat have a byte-order mark in the middle

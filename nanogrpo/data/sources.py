@@ -31,17 +31,19 @@ OPTIONS = (
 def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
     """Read every source of the run. Whatever is wrong with one raises a UserError."""
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
-    held_out = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
-    if not held_out:
+    evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
+    if not evaluations:
         tasks = {source.location: source for source in train if source.location in TASKS}
-        held_out = [replace(source, options={}, evaluation=True) for source in tasks.values()]
-    sources = train + (held_out if config.eval_every > 0 else [])
+        evaluations = [replace(source, options={}, evaluation=True) for source in tasks.values()]
+    sources = train + (evaluations if config.eval_every > 0 else [])
     generate = cache(lambda task: TASKS[task]())
 
     template = Template(tokenizer, config, tools)
-    sets = []
-    for source, name in zip(sources, _names(sources)):
-        loader = Loader(source, name, template, config)
+    names = _names(sources)
+    sets = {}
+    held_out: dict[int, str] = {}
+    for source, name in sorted(zip(sources, names), key=lambda named: not named[0].evaluation):
+        loader = Loader(source, name, template, config, held_out)
         rows: Rows
         if source.location in TASKS:
             rows = ((name, row) for row in generate(source.location)[source.evaluation])
@@ -49,36 +51,42 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
             known = [fold(key) for key in (source.prompt_key, source.answer_key, *PROMPT_KEYS, *ANSWER_KEYS) if key]
             rows = read(source.location, source.options, source.evaluation, known, loader.notes)
         try:
-            sets.append(loader.load(rows))
+            sets[name] = loader.load(rows)
         except OSError as error:
             raise UserError(f"cannot load {source.location}: {error}. Check it, and that TMPDIR has room.") from error
+    training = [sets[name] for name in names[: len(train)]]
+    if training and not any(training):
+        fix = "Evaluate on other rows, or on a few with --eval-prompts. To train on them all the same, pass --force."
+        raise UserError(f"every training question is in an evaluation set, so nothing is left to train on. {fix}")
     weighted = any("weight" in source.options for source in train)
     weights = [Fraction(source.options.get("weight", 1)) for source in train] if weighted else []
-    return Data(sets[: len(train)], sets[len(train) :], weights, config.seed)
+    return Data(training, [sets[name] for name in names[len(train) :]], weights, config.seed)
 
 
 def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
     location, pairs = (text, []) if os.path.exists(text) else split_options(text)
     if not location:
-        raise UserError(f"the source {text!r} names no file, folder, hub data set or task. Give one.")
+        raise UserError("a source names no file, folder, hub data set or task. Give one.")
     rewards: list[str] = []
     for key, value in pairs:
         allowed = OPTIONS[:4] if location in TASKS else OPTIONS
         if key not in allowed or not value:
-            raise UserError(f"{text}: cannot use ,{key}={value}. The options, each with a value: {', '.join(allowed)}.")
+            raise UserError(
+                f"{location}: cannot use ,{key}= here. The options, each with a value: {', '.join(allowed)}."
+            )
         if key == "weight" and evaluation:
-            raise UserError(f"{text}: an evaluation set is used whole, so it takes no weight. Leave that out.")
+            raise UserError(f"{location}: an evaluation set is used whole, so it takes no weight. Leave that out.")
         if key == "weight" and not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d\d?)?", value) and float(value) > 0):
-            raise UserError(f"{text}: the weight must be a number above 0, not {value}.")
+            raise UserError(f"{location}: the weight must be a number above 0, not {value}.")
         if key == "decimal" and value not in ("comma", "point"):
-            raise UserError(f"{text}: decimal is comma or point, not {value}.")
+            raise UserError(f"{location}: decimal is comma or point, not {value}.")
         if key == "encoding" and not _is_encoding(value):
-            raise UserError(f"{text}: there is no encoding {value}. Give Python's name for it, such as cp932.")
+            raise UserError(f"{location}: there is no encoding {value}. Give Python's name for it, such as cp932.")
         if key == "reward":
             rewards.append(value)
         elif key == "reward_weight":
             if not rewards:
-                raise UserError(f"{text}: reward_weight must follow the ,reward=NAME that it weighs.")
+                raise UserError(f"{location}: reward_weight must follow the ,reward=NAME that it weighs.")
             rewards[-1] += f",weight={value}"
     options = dict(pairs)
     keys = {} if location in TASKS else vars(config) | options

@@ -246,7 +246,7 @@ def test_a_row_over_the_limit_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("wieght=2", "cannot use ,wieght=2"),
+        ("wieght=2", "cannot use ,wieght="),
         ("weight=0", "above 0"),
         ("weight=nan", "above 0"),
         ("reward_weight=2", "must follow"),
@@ -258,6 +258,15 @@ def test_a_row_over_the_limit_is_refused(tmp_path):
 def test_a_bad_option_is_refused(tmp_path, option, message):
     with pytest.raises(UserError, match=message):
         load(f"{numbered(tmp_path / 'a.jsonl', 1)},{option}")
+
+
+def test_no_message_shows_a_rewards_options(tmp_path):
+    path = numbered(tmp_path / "a.jsonl", 1)
+    assert "reward own.py:f,weight=2\n" in load(path, reward=("own.py:f,api_key=SECRET,weight=2",)).describe()
+    for source in path, f"{path},weight=0", f"{path},encoding=no", "":
+        with pytest.raises(UserError) as refusal:
+            load(f"{source},reward=own.py:f,api_key=SECRET")
+        assert "SECRET" not in str(refusal.value)
 
 
 def test_a_missing_file_and_a_built_in_task_never_import_datasets(tmp_path):
@@ -437,9 +446,9 @@ def test_the_fingerprint_follows_content_and_mix_but_not_paths(tmp_path):
         numbered(tmp_path / "b.jsonl", 2),
     )
     edited = write(tmp_path / "x/a.jsonl", [*ROWS[:3], {**ROWS[3], "answer": "9"}])
-    assert load(a, b).fingerprint == load(moved, b, eval_data=("addition",)).fingerprint
+    assert load(a, b).identity["data set"] == load(moved, b, eval_data=("addition",)).identity["data set"]
     others = [load(a, b), load(edited, b), load(b, a), load(f"{a},weight=2", b), load(a, b, system_prompt="Hi")]
-    assert len({data.fingerprint for data in others}) == len(others)
+    assert len({data.identity["data set"] for data in others}) == len(others)
 
 
 def test_names_rewards_and_evaluation_sets(tmp_path):

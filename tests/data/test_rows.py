@@ -5,6 +5,7 @@ import json
 import re
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from test_data import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, prompts_of, user, write
 
@@ -127,6 +128,13 @@ def test_a_comma_is_a_decimal_sign_only_when_that_is_said(tmp_path):
     [
         ("cp1252", "Janet’s café sells “16” crêpes – how many € is that?", "cp1252"),
         ("gbk", "小明有五个苹果，吃了两个，还剩几个？", "gb18030"),
+        ("cp932", "りんごが五個あります。二個食べると、いくつ残りますか？", "cp932"),
+        ("big5", "小明有五個蘋果，吃了兩個，還剩幾個？請計算這個圓的面積。", "big5hkscs"),
+        ("euc_kr", "사과가 다섯 개 있습니다. 두 개를 먹으면 몇 개가 남습니까?", "cp949"),
+        ("iso8859-2", "Łucja ma pięć jabłek i zjadła sześć. Pociąg jedzie z prędkością światła?", "iso8859-2"),
+        ("koi8-r", "У Маши пять яблок. Она съела два. Сколько осталось?", "koi8-r"),
+        ("cp1252", "Ann has 8 pears and eats ½ of them. How many of the pears are left?", "cp1252"),
+        ("ascii", "What is $a~{bc~}$?", None),
         ("utf-8", "$\\frac{a}{b}$×{[(²)]}", None),
     ],
 )
@@ -134,6 +142,24 @@ def test_a_spreadsheets_encoding_is_found_and_named(tmp_path, encoding, question
     data = load(write_csv(tmp_path / "a.csv", [{"question": question, "answer": 3}], encoding))
     assert data.train["a"][0].text == chat(bare(question))
     assert f"is read as {named}" in data.describe() if named else "is read as" not in data.describe()
+
+
+@pytest.mark.parametrize("rows", [3, 3000])
+@pytest.mark.parametrize("stray", [b"\x92", b"\xe9", b"\xff"])
+def test_a_stray_byte_in_utf_8_is_refused_with_its_line(tmp_path, rows, stray):
+    plain = b"The farmer sells some of the eggs at the market. How many are left at the end of the day?,3\n"
+    (tmp_path / "a.csv").write_bytes(
+        "question,answer\nAnn’s age?,1\n".encode() + plain * rows + b"A" + stray + b" b,2\n"
+    )
+    with pytest.raises(UserError, match=f"line {rows + 3}: a byte is not utf-8.*encoding="):
+        load(tmp_path / "a.csv")
+
+
+def test_a_guess_without_confidence_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes("question,answer\n5 × 3?,15\n£4 × 2?,8\n".encode("cp1252"))
+    with pytest.raises(UserError, match="encoding=NAME"):
+        load(tmp_path / "a.csv")
+    assert "£4 × 2" in prompts_of(f"{tmp_path / 'a.csv'},encoding=cp1252")[1].text
 
 
 def test_any_other_encoding_can_be_given(tmp_path):
@@ -183,6 +209,52 @@ def test_a_rows_tools_go_to_the_template(tmp_path):
     wanted = [qwen.apply_chat_template([user("Q?")], tools=given, **options) for given in (tools, None, tools)]
     assert [prompt.text for prompt in prompts_of(path, reward=OWN, tokenizer=qwen)] == wanted
     assert "2 kept: the chat template leaves out its tools" in load(path, reward=OWN).describe()
+
+
+def write_parquet(path, rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+def test_text_that_parquet_holds_as_bytes_is_text(tmp_path):
+    rows = [{"prompt": [user(text)], "meta": {"gold": b"7"}} for text in ("Qé?".encode(), b"\xff")]
+    data = load(write_parquet(tmp_path / "a.parquet", rows), answer_key="meta.gold")
+    assert [(prompt.text, prompt.answer) for prompt in data.train["a"]] == [(chat(bare("Qé?")), "7")]
+    assert "1 dropped: its prompt or answer is bytes" in data.describe()
+
+
+def with_calls(*arguments):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": one}} for one in arguments]
+    turns = [{"role": "assistant", "content": "", "tool_calls": calls}, {"role": "tool", "content": "3"}]
+    return [user("Q?"), *turns, user("And then?")]
+
+
+SHOWS_CALLS = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{{ m.content }}"
+    "{% for call in (m.tool_calls or [])[:2] %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+)
+
+
+def test_parquets_padding_never_reaches_the_prompt_and_a_files_own_nulls_do(tmp_path):
+    def texts(path):
+        return [prompt.text for prompt in prompts_of(path, reward=OWN, tokenizer=byte_tokenizer(SHOWS_CALLS))]
+
+    rows = [{"prompt": with_calls({key: 1}), "tools": [{"properties": {key: {"type": "integer"}}}]} for key in "ab"]
+    assert texts(write_parquet(tmp_path / "a.parquet", rows)) == texts(write(tmp_path / "a.jsonl", rows))
+    assert '{"a": null}' in texts(write(tmp_path / "a.jsonl", [{"prompt": with_calls({"a": None})}]))[0]
+
+
+def test_earlier_calls_are_rendered_as_a_server_would_or_the_row_is_dropped(tmp_path):
+    calls = [with_calls('{"a": 1}', ""), with_calls({}, {}, {"third": 1}), with_calls("{broken")]
+    path = write(tmp_path / "a.jsonl", [{"prompt": messages} for messages in [*calls, [user("Q?")]]])
+    tokenizer = byte_tokenizer(SHOWS_CALLS)
+    data = load(path, reward=OWN, tokenizer=tokenizer)
+    decoded = tokenizer.apply_chat_template(with_calls({"a": 1}, {}), tokenize=False)
+    assert [prompt.text for prompt in data.train["a"]] == [decoded, "Q?"]
+    assert (
+        "1 dropped: the chat template leaves out" in data.describe() and "1 dropped: a tool call's" in data.describe()
+    )
+    assert "2 dropped: the chat template leaves out an earlier tool call" in load(path, reward=OWN).describe()
 
 
 def test_a_folder_neither_loses_nor_doubles_files_unsaid(tmp_path):
