@@ -242,8 +242,8 @@ def accepted(answer: str) -> list[str]:
 
 def choice_letters(text: str) -> set[str]:
     """The B of "B", "(b)", "Option B" or "B. some text", and both letters of "A, D", "A and D" or "AD"."""
-    text = re.sub(r"(?i)^(?:option|choice)s? ", "", _as_words(text).replace("*", ""))
-    if re.fullmatch(r"\(?[a-z]\)?|\(?[A-Z]\)?(?:(?:,? and |, ?|、| ?)\(?[A-Z]\)?)*", text):
+    text = re.sub(r"(?i)^(?:option|choice)s? ", "", _as_text(text).replace("*", ""))
+    if re.fullmatch(r"\(?[a-zA-Z]\)?|\(?[A-J]\)?(?:(?:,? and |, ?|、| ?)\(?[A-J]\)?)*", text):
         return set(re.findall("[A-Z]", text.replace(" and ", "").upper()))
     match = LETTERED.match(text)
     if match is None or re.search(r"(?:^|,|\bor|\band) ?\(?[A-Z](?:[:.)]|$)", text[match.end() :]):
@@ -264,8 +264,8 @@ def _is_right(given: str, target: str) -> bool:
         return given == target
     if _as_words(given) == _as_words(target):
         return True
-    if re.fullmatch(r"[A-Z](?:, [A-J])*|\([A-J]\)(?: .*)?", _as_words(target)):
-        return choice_letters(given) == choice_letters(target) != set() and not re.fullmatch("[a-z]", _as_words(given))
+    if re.fullmatch(r"[A-Z](?:, ?[A-Z])*|\([A-J]\)(?: .*)?", _as_text(target)):
+        return _has_the_letters(_as_text(given), _as_text(target))
     given = _respelled(given)
     if (lead_in := LEAD_IN.match(given)) and not CHANGES_A_NUMBER.search(lead_in[0]):
         given = given[lead_in.end() :]
@@ -280,6 +280,14 @@ def _is_right(given: str, target: str) -> bool:
     return (given_unit, target_unit) == ("", "percent") and _is_equal(given_value, f"({target_value})/100")
 
 
+def _has_the_letters(given: str, target: str) -> bool:
+    """Letters in the alphabet's order are options, and in any other a ranking. A lone r is no R."""
+    letters = re.findall("[A-Z]", target)
+    if "(" not in target and letters != sorted(letters):
+        return re.findall(r"\w", given) == letters
+    return choice_letters(given) == choice_letters(target) != set() and not re.fullmatch("[a-z]", given)
+
+
 def _respelled(text: str) -> str:
     """In one spelling: LaTeX for Unicode's signs, and no delimiters, bold, spacing or full stop."""
     text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
@@ -291,10 +299,13 @@ def _respelled(text: str) -> str:
     return text
 
 
+def _as_text(text: str) -> str:
+    return " ".join(re.sub(r"\\text\{([^{}]*)\}", r"\1", _respelled(text)).split())
+
+
 def _as_words(text: str) -> str:
     """A word's capitals do not count, but a variable's do."""
-    text = " ".join(re.sub(r"\\text\{([^{}]*)\}", r"\1", _respelled(text)).split())
-    return re.sub(rf"(?<![\\\w])(?=(?:[A-Z][a-z]+|[A-Z]+)\b){WORD}", lambda word: word[0].lower(), text)
+    return re.sub(rf"(?<![\\\w])(?=(?:[A-Z][a-z]+|[A-Z]+)\b){WORD}", lambda word: word[0].lower(), _as_text(text))
 
 
 def _value_and_unit(text: str) -> tuple[str, str]:

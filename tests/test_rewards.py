@@ -196,8 +196,10 @@ RIGHT = r"""
 0.1\overline{6} | \frac16 ;; f(x) = 2x | 2x ;; 3 + 4 = 7 | 7 ;; 2x + 3 | y = 2x + 3 ;; y + x = 1 | x + y = 1
 D \text{ and } A | A, D ;; C | \text{(C) } 15 ;; 2 \text{ or } 1 | 1, 2 ;; x = 1, x = 2 | 2, 1 ;; 2π | 2\pi
 1,\!000 \text{ m} | 1000 ;; (0.5, 3) | (\frac12, 3)
+ABD | A, B, D ;; B, A, C | B,A,C
 """
 WRONG = r"""
+A, B, C | B, A, C
 \frac12 b | \frac12 b h ;; 4 | 4 ab ;; 4 ab | 4 ;; 6 | 6 abc ;; 5 | 5 s ;; 2 | 2\mathrm{i} ;; 3\mathbf{k} | 3
 h | mg h ;; r | R ;; r - R | R - r ;; \omega | \Omega ;; r_1 | R_1 ;; rr | Rr ;; 2:30 | 1:15 ;; 3:2:1 | 3:1:2
 \frac{1}{15} | 1:15 ;; 7:10 am | 7:10 pm ;; 2 3/4 | 1.25 ;; 2(3) | 5 ;; 6 \text{ g} | 6 \text{ kg}

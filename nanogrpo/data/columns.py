@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nanogrpo.data import cells, choices, targets
+from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
-from nanogrpo.data.choices import LETTERS
 from nanogrpo.data.folders import listing
 from nanogrpo.data.readers import Row, fold
+from nanogrpo.data.targets import LETTERS
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import LETTERED, accepted
 
@@ -105,17 +105,17 @@ def choose_columns(
 
 def _with_options(columns: Columns, rows: list[Row], names: list[str]) -> Columns:
     listed = [key for key in _present(rows, CHOICE_KEYS) if any(_is_packed(get(row, key)) for row in rows)]
-    spread = () if listed else choices.option_columns(names)
+    spread = () if listed else targets.option_columns(names)
     if spread and len(spread[0][0]) == 1 and not all(_may_name_one_of(spread, row, columns) for row in rows):
         spread = ()  # a and b are a sum's terms as often as options
     columns = replace(columns, choices=listed[0] if listed else None, option_columns=spread)
     answered = []
     for row in rows:
         with contextlib.suppress(Unusable):
-            options = choices.read_options(row, columns.choices, spread)
+            options = targets.read_options(row, columns.choices, spread)
             if options and as_text(answer := get(row, columns.answer)):
                 answered.append((answer, options))
-    first_index, by_index = choices.how_counted(answered)
+    first_index, by_index = targets.how_counted(answered)
     return replace(columns, first_index=first_index, by_index=by_index)
 
 
@@ -159,11 +159,11 @@ def read_example(row: Row, columns: Columns, needs_answer: bool, is_arrow: bool)
     value = get(row, columns.answer) if columns.answer else cells.solution_turn(cell)
 
     question = "\n\n".join([*filter(None, (as_text(get(row, key)) for key in columns.context)), question_of(prompt)])
-    if options := choices.read_options(row, columns.choices, columns.option_columns):
-        if not choices.are_in(question, options, is_chat=not isinstance(prompt, str), answer=value):
-            question += choices.lettered(options)
-        if choices.options_in(question):
-            value = choices.letter_of(value, options, columns.first_index, columns.by_index)
+    if options := targets.read_options(row, columns.choices, columns.option_columns):
+        if not targets.are_in(question, options, is_chat=not isinstance(prompt, str), answer=value):
+            question += targets.lettered(options)
+        if targets.options_in(question):
+            value = targets.letter_of(value, options, columns.first_index, columns.by_index)
     prompt = question if isinstance(prompt, str) else cells.with_question(prompt, question)
 
     example = _with_answer(Example(prompt, None), value, columns, needs_answer, remarks)
@@ -218,9 +218,9 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
         if needs_answer:
             raise Unusable("no answer")
         return example
-    if needs_answer and (letters := choices.several_letters(text, question)):
+    if needs_answer and (letters := targets.several_letters(text, question)):
         return replace(example, answer=letters, doubt="several options are right, and all of them must be given")
-    if (lettered := LETTERED.match(text)) and (options := choices.options_in(question)):
+    if (lettered := LETTERED.match(text)) and (options := targets.options_in(question)):
         # The letter decides. Where CrossThink's targets disagree with themselves, their text is always option B's.
         letter = lettered["letter"]
         wording = text[lettered.end() :].strip()

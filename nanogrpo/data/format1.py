@@ -7,9 +7,9 @@ import json
 import re
 
 from nanogrpo.data.cells import as_text, get, solution_turn
-from nanogrpo.data.choices import LETTERS, options_in
 from nanogrpo.data.columns import Columns
 from nanogrpo.data.readers import Row
+from nanogrpo.data.targets import LETTERS, options_in
 from nanogrpo.rewards import LETTERED, NUMBER, boxes, final_answer
 
 

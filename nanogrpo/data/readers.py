@@ -21,7 +21,7 @@ from nanogrpo.data.folders import DATA_FILE, choose_files, choose_split, listing
 from nanogrpo.errors import UserError
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[str, Row]]  # each row with its place, such as "math.csv, line 7"
+PlacedRows = Iterator[tuple[str, Row]]  # each row with its place, such as "math.csv, line 7"
 
 MAX_ROW_CHARS = 2**24
 MAX_JSON_CHARS = 2**28  # a JSON array is held whole; the other formats are streamed
@@ -37,9 +37,9 @@ def fold(column: str) -> str:
     return re.sub(r"[\s-]+", "_", column.strip().lower())
 
 
-def read(
+def read_source(
     location: str, options: dict[str, str], evaluation: bool, known_columns: Collection[str], notes: list[str]
-) -> Rows:
+) -> PlacedRows:
     """The rows of a source. `known_columns`, those of prompts and answers, tell a CSV header from a title above it.
 
     What is passed over, or read in one of several ways, is added to `notes`.
@@ -74,7 +74,7 @@ def _is_saved(folder: Path) -> bool:
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
-def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: list[str]) -> Rows:
+def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: list[str]) -> PlacedRows:
     import datasets
 
     datasets.disable_progress_bars()
@@ -96,7 +96,7 @@ def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: l
         yield f"{location}, {split} row {number}", _with_text(row) if has_bytes else row
 
 
-def _file(path: Path, options: dict[str, str], known_columns: Collection[str], notes: list[str]) -> Rows:
+def _file(path: Path, options: dict[str, str], known_columns: Collection[str], notes: list[str]) -> PlacedRows:
     match = DATA_FILE.search(path.name)
     if match is None:
         raise UserError(f"{path} is not a .parquet, .jsonl, .json, .csv or .tsv file. Save it as one of those.")
@@ -118,7 +118,7 @@ def _file(path: Path, options: dict[str, str], known_columns: Collection[str], n
         raise UserError(f"cannot read {path}: {error}. Check that the file is whole and readable.") from error
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path) -> PlacedRows:
     import pyarrow.parquet
 
     try:
@@ -189,7 +189,7 @@ class TextFile:
                 yield line.lstrip("\ufeff")  # files joined with cat have a byte-order mark in the middle
 
 
-def _json(file: TextFile, kind: str, known_columns: Collection[str]) -> Rows:
+def _json(file: TextFile, kind: str, known_columns: Collection[str]) -> PlacedRows:
     """Either suffix is found on either format, so the first lines decide."""
     limit = MAX_JSON_CHARS if kind == "json" else MAX_ROW_CHARS
     start = list(islice(filter(None, map(str.strip, file.lines(limit))), 2))
@@ -202,7 +202,7 @@ def _json(file: TextFile, kind: str, known_columns: Collection[str]) -> Rows:
             yield _object(f"{file.path}, line {number}", _decode(file.path, line.rstrip(), number))
 
 
-def _json_document(file: TextFile, line_limit: int, known_columns: Collection[str]) -> Rows:
+def _json_document(file: TextFile, line_limit: int, known_columns: Collection[str]) -> PlacedRows:
     path = file.path
     lines = []
     size = 0
@@ -253,7 +253,7 @@ def _object(place: str, row: Any) -> tuple[str, Row]:
     return place, row
 
 
-def _csv(file: TextFile, known_columns: Collection[str], decimal_is_given: bool, notes: list[str]) -> Rows:
+def _csv(file: TextFile, known_columns: Collection[str], decimal_is_given: bool, notes: list[str]) -> PlacedRows:
     path = file.path
     csv.field_size_limit(MAX_ROW_CHARS)
     skipped, delimiter = _find_header(list(islice(file.lines(), 20)), known_columns)

@@ -1,31 +1,56 @@
-"""The prompts of a run: each source of --data and --eval-data is read, checked and put through the chat template."""
+"""Each source of a run becomes prompts. A row is kept, or dropped and counted, and any loss is said."""
 
 import codecs
+import contextlib
 import os
+import pickle
 import re
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
-from nanogrpo.data.chat import Template
-from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS
-from nanogrpo.data.folders import DATA_FILE, SPLIT_IN_PATH
-from nanogrpo.data.loading import Loader, Source
-from nanogrpo.data.readers import Rows, fold, read
-from nanogrpo.data.stream import Data
+from nanogrpo.data.cells import NO_PROMPT, Messages, Unusable, get, is_filled, question_of
+from nanogrpo.data.chat import Chat, Template, within_limit
+from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
+from nanogrpo.data.folders import DATA_FILE, SPLIT_IN_PATH, is_arrow, listing
+from nanogrpo.data.format1 import old_target
+from nanogrpo.data.readers import MAX_ROW_CHARS, PlacedRows, Row, ambiguous_comma, fold, read_source
+from nanogrpo.data.stream import Data, PromptSet
+from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.errors import UserError
+from nanogrpo.rewards import CORRECTNESS, NUMBER, accepted, choice_letters, is_understood, math_reward
 
-OPTIONS = (
+SOURCE_OPTIONS = (
     *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these
     *("split", "subset", "prompt_key", "answer_key", "encoding", "decimal"),
 )
+FIRST_ROWS = 100  # a source's conventions are read from these
+MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed is dropped without tokenizing it
+MAX_COLUMNS = 10_000
+MAX_DEPTH = 100  # of lists and objects inside a row
+MAX_ROWS = 10**8
+HELD_OUT = "the question is in the evaluation set"
+COMMA_AS_LIST = "kept: an answer such as 0,5 is read as a list of numbers"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of --data or --eval-data."""
+
+    location: str
+    options: dict[str, str]
+    rewards: tuple[str, ...]  # empty: the default for this source
+    evaluation: bool
+    prompt_key: str | None
+    answer_key: str | None
 
 
 def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
@@ -44,12 +69,12 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
     held_out: dict[int, str] = {}
     for source, name in sorted(zip(sources, names), key=lambda named: not named[0].evaluation):
         loader = Loader(source, name, template, config, held_out)
-        rows: Rows
+        rows: PlacedRows
         if source.location in TASKS:
             rows = ((name, row) for row in generate(source.location)[source.evaluation])
         else:
             known = [fold(key) for key in (source.prompt_key, source.answer_key, *PROMPT_KEYS, *ANSWER_KEYS) if key]
-            rows = read(source.location, source.options, source.evaluation, known, loader.notes)
+            rows = read_source(source.location, source.options, source.evaluation, known, loader.notes)
         try:
             sets[name] = loader.load(rows)
         except OSError as error:
@@ -69,7 +94,7 @@ def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
         raise UserError("a source names no file, folder, hub data set or task. Give one.")
     rewards: list[str] = []
     for key, value in pairs:
-        allowed = OPTIONS[:4] if location in TASKS else OPTIONS
+        allowed = SOURCE_OPTIONS[:4] if location in TASKS else SOURCE_OPTIONS
         if key not in allowed or not value:
             raise UserError(
                 f"{location}: cannot use ,{key}= here. The options, each with a value: {', '.join(allowed)}."
@@ -117,3 +142,233 @@ def _names(sources: list[Source]) -> list[str]:
         spellings = chain([stem], (f"{stem}-{number}" for number in range(2, len(sources) + 2)))
         names.append(source.options.get("name") or next(name for name in spellings if name not in names + chosen))
     return names
+
+
+class Usable(NamedTuple):
+    number: int
+    row: Row
+    example: Example
+    chat: Chat
+
+
+class Loader:
+    columns: Columns
+
+    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: dict[int, str]) -> None:
+        """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
+        self.held_out = held_out
+        self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
+        self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
+        self.source = source
+        self.template = template
+        self.config = config
+        self.prompts = PromptSet(name, template.tokenizer)
+        self.is_task = source.location in TASKS
+        self.rewards = source.rewards or ((source.location,) if self.is_task else ("math",))
+        self.in_use = {split_options(spec)[0] for spec in self.rewards}
+        self.needs_answer = bool(self.in_use.intersection(CORRECTNESS))
+        self.too_long = f"longer than --max-prompt-tokens {config.max_prompt_tokens}"
+        self.notes: list[str] = []  # about whole files
+        self.counts: Counter[str] = Counter()  # of remarks about rows
+        self.first: dict[str, tuple[int, str]] = {}  # the number and place of each remark's first row
+        self.all_choices = True
+        self.comma_answer = ""  # the first such as 0,5
+        self.writes_points = False  # some answer has a decimal point or LaTeX, so a comma is no decimal sign
+        self.file = ""
+        self.in_this_file: set[int] = set()  # hashes of prompts, in a folder
+        self.in_earlier_files: set[int] = set()
+
+    def load(self, rows: PlacedRows) -> PromptSet:
+        source = self.source
+        rows = map(_within_depth, rows)
+        head = list(islice(rows, FIRST_ROWS))
+        if not head:
+            raise UserError(f"{source.location} has no rows. Check the file.")
+        first_rows = [row for _, row in head]
+        columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
+        self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
+        self.boilerplate = _common_sentences(first_rows, self.columns)
+
+        usable = self.usable(chain(head, rows))
+        while chunk := list(islice(usable, 256)):
+            texts = self.template.render([one.chat for one in chunk])
+            for one, text, fits in zip(chunk, texts, within_limit(self.template.tokenizer, texts, self.config)):
+                if fits:
+                    self.keep(one, text)
+                else:
+                    self.drop(self.too_long, one.number, one.chat.place)
+        if self.comma_answer and not self.writes_points:
+            raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
+        self.prompts.rewards = ("choice",) if self.all_choices and not source.rewards else self.rewards
+        self.prompts.summary = self.summarize()
+        return self.prompts
+
+    def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
+        wanted = self.config.eval_prompts if self.source.evaluation else None
+        blank = 0
+        for number, (place, row) in enumerate(rows):
+            if number + 1 >= MAX_ROWS:
+                raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
+            try:
+                example = read_example(row, self.columns, self.needs_answer, is_arrow(place.rpartition(", ")[0]))
+                if self.source.evaluation:
+                    self.held_out.update(dict.fromkeys(self.question_keys(example), self.prompts.name))
+                if "choice" in self.in_use and not choice_letters(example.answer or ""):
+                    raise Unusable("the answer is not the letter of an option")
+                if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
+                    _within_depth((place, {"prompt": example.prompt, "tools": example.tools}))
+                chat = self.template.chat(place, example, self.in_use)
+                said = "".join(turn["content"] for turn in chat.messages) + (str(chat.tools) if chat.tools else "")
+                if len(said) > MAX_CHARS_PER_TOKEN * self.config.max_prompt_tokens:
+                    raise Unusable(self.too_long)
+                if not said.isascii() and re.search("[\ud800-\udfff]", said):
+                    raise Unusable("half of a Unicode character in the prompt")
+                yield Usable(number, row, example, chat)
+            except Unusable as cause:
+                self.drop(str(cause), number, place)
+                blank += str(cause) == NO_PROMPT
+            if number + 1 - blank == wanted:
+                return
+
+    def drop(self, cause: str, number: int, place: str) -> None:
+        self.count(f"dropped: {cause}", number, place)
+        self.prompts.unsampled += cause != NO_PROMPT
+
+    def question_keys(self, example: Example) -> set[int]:
+        """Of the question as it stands, and with less or none of the instructions that this source puts around each."""
+        sentences = _sentences(example.prompt)
+        own = [at for at, sentence in enumerate(sentences) if sentence not in self.boilerplate] or [0, len(sentences)]
+        starts = {0, *range(own[0] + 1)[-3:]}
+        ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
+        return {hash(" ".join(sentences[start:end])) for start in starts for end in ends}
+
+    def why_withheld(self, usable: Usable, text: str) -> str | None:
+        if self.template.loses_calls(usable.chat, text):
+            return "the chat template leaves out an earlier tool call"
+        if self.held_out and not self.source.evaluation and not self.config.force:
+            for key in self.question_keys(usable.example) & self.held_out.keys():
+                return f"{HELD_OUT} {self.held_out[key]}"
+        return None
+
+    def keep(self, usable: Usable, text: str) -> None:
+        number, row, example, chat = usable
+        self.add_to_digests(usable)
+        self.prompts.columns.update(row, () if example.answer is None else ["answer"])
+        if len(self.prompts.columns) > MAX_COLUMNS:
+            raise UserError(f"{chat.place}: the source is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
+        self.all_choices &= example.is_choice
+        if cause := self.why_withheld(usable, text):
+            self.drop(cause, number, chat.place)
+            self.prompts.withhold()
+            return
+        record = pickle.dumps((number, text, example.answer, {**row, "prompt": example.prompt}))
+        if len(record) > 4 * MAX_ROW_CHARS:
+            raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
+        self.prompts.add(record)
+        for remark in filter(None, [example.doubt, *example.remarks, *self.template.remarks(chat, text)]):
+            self.count(f"kept: {remark}", number, chat.place)
+        if self.repeats_another_file(chat.place, text):
+            self.count("kept: an earlier file of the folder has the same prompt", number, chat.place)
+        if self.needs_answer and "decimal" not in self.source.options:
+            self.watch_commas(example.answer or "", number, chat.place)
+        if "math" in self.in_use:
+            self.check_target(example.answer or "", number, chat.place)
+        if self.source.evaluation:
+            self.times_asked[hash(text)] += 1
+        elif self.held_out and self.config.force and self.question_keys(example) & self.held_out.keys():
+            self.count("kept under --force: the question is in an evaluation set", number, chat.place)
+
+    def count(self, remark: str, number: int, place: str) -> None:
+        self.counts[remark] += 1
+        self.first[remark] = min(self.first.get(remark, (number, place)), (number, place))
+
+    def repeats_another_file(self, place: str, text: str) -> bool:
+        file = place.rpartition(", ")[0]
+        if file == self.source.location:
+            return False
+        if file != self.file:
+            self.file = file
+            self.in_earlier_files |= self.in_this_file
+            self.in_this_file = set()
+        self.in_this_file.add(hash(text))
+        return hash(text) in self.in_earlier_files
+
+    def watch_commas(self, answer: str, number: int, place: str) -> None:
+        if may_have_decimal_comma(answer):
+            self.comma_answer = self.comma_answer or answer
+            self.count(COMMA_AS_LIST, number, place)
+        elif "\\" in answer or re.search(r"\d\.\d", answer):
+            self.writes_points = True
+
+    def check_target(self, answer: str, number: int, place: str) -> None:
+        if NUMBER.fullmatch(answer):
+            return
+        if not math_reward(f"\\boxed{{{accepted(answer)[0]}}}", answer):
+            self.count("kept: the answer does not score even as its own response", number, place)
+        elif number < FIRST_ROWS and not any(map(is_understood, accepted(answer))):  # parsing them all would be slow
+            remark = "the answer is not maths that can be compared, so only its very text scores"
+            self.count(f"kept, of the first {FIRST_ROWS} rows: {remark}", number, place)
+
+    def add_to_digests(self, usable: Usable) -> None:
+        """Not of the rendered text: some chat templates put today's date in it."""
+        _, row, example, chat = usable
+        prompts = self.prompts
+        prompts.questions.update(ascii(question_of(example.prompt)).encode())
+        for column, value in row.items():
+            if is_filled(value):
+                prompts.contents[column].update(f"{len(prompts.slots)} {value}\n".encode(errors="replace"))
+        turns = [(turn["role"], turn["content"]) for turn in chat.messages]
+        prompts.digest.update(ascii([turns, old_target(row, self.columns, question_of(example.prompt))]).encode())
+        if chat.rendered or chat.tools or getattr(self.template.tokenizer, "was_mislabelled", False):
+            prompts.digest.update(b"version 0.1 made other tokens of this")
+
+    def summarize(self) -> str:
+        source = self.source
+        prompts = self.prompts
+        causes = [f"{times:,} {remark} (first: {self.first[remark][1]})" for remark, times in self.counts.most_common()]
+        if not prompts and not any(HELD_OUT in remark for remark in self.counts):
+            raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
+        facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
+        facts += ["generated" if self.is_task else str(self.columns)]
+        facts += ["reward " + " + ".join(map(_shown, prompts.rewards))]
+        facts += [f"weight {source.options['weight']}"] if "weight" in source.options else []
+        if len(self.times_asked) < len(prompts) and source.evaluation:
+            repeats = f"only {len(self.times_asked):,} prompts differ, and one comes {max(self.times_asked.values())}"
+            causes.append(f"{repeats} times. Each row counts as a prompt. To sample one again, use --eval-samples.")
+        used = {"answer", *(fold(key[0]) for keys in self.columns.keys().values() for key in keys)}
+        unused = sorted(column for column in prompts.columns if fold(column) not in used)
+        if unused and not self.is_task:
+            causes.append(f"columns that the model does not see, and only a reward can: {listing(unused)}")
+        return "\n  ".join([f"{prompts.name}: {'; '.join(facts)}", *causes, *self.notes[:20]])
+
+
+def _shown(reward: str) -> str:
+    """With no option but its weight, since one may be a secret."""
+    name, options = split_options(reward)
+    return name + "".join(f",weight={value}" for key, value in options if key == "weight")
+
+
+def _sentences(prompt: str | Messages) -> list[str]:
+    """Of the conversation without its system turn, whatever their spacing and capitals."""
+    if not isinstance(prompt, str):
+        prompt = "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
+    pieces = re.split(r"(?<=[.?!])\s|(?<=[。？！])|\n", prompt.casefold())
+    return [sentence for piece in pieces if (sentence := " ".join(piece.split()))]
+
+
+def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
+    questions = set()
+    for row in rows:
+        with contextlib.suppress(Unusable):
+            questions.add(frozenset(_sentences(read_example(row, columns, needs_answer=False, is_arrow=False).prompt)))
+    return set(frozenset.intersection(*questions)) if len(questions) > 1 else set()
+
+
+def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
+    level: list[Any] = [placed[1]]
+    for _ in range(MAX_DEPTH):
+        inside = chain.from_iterable(value.values() if isinstance(value, dict) else value for value in level)
+        level = [value for value in inside if isinstance(value, dict | list)]
+        if not level:
+            return placed
+    raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")

@@ -1,16 +1,23 @@
-"""From an answer's cell to the target that a response is compared with."""
+"""From an answer's cell to the target that a response is compared with, and the options of multiple choice."""
 
 import re
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
+from nanogrpo.data.cells import Key, Unusable, as_text, get, unpacked
+from nanogrpo.data.readers import Row, fold
 from nanogrpo.rewards import NUMBER, boxes, final_answer, last_boxes
 
 # What R, pandas, databases and spreadsheets write where there is no value.
 MISSING = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#NAME?", "#REF!", "#NUM!"}
 COMMA_NUMBER = re.compile(r"-?\d{1,3}(?:\.\d{3})+(?:,\d+)?|-?\d+,\d+")
 UNIT_IN_BRACKETS = re.compile(r"([-\d.,/: ]*\d) \(([A-Za-z][A-Za-z ./]+(?:\^?[23²³])?|[mgsL%$])\)")
+LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+OPTION_LINE = re.compile(r"^[ \t]*\(?([A-Z])[:.)][ \t]*(.*)$", re.MULTILINE)
+OPTION_COLUMN = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-j])|(?:option|choice)_?(\d)")
+Options = dict[str, Any]  # by the label that the row gives each, in order
 
 
 def marked_target(solution: str, remarks: list[str]) -> str | None:
@@ -58,3 +65,100 @@ def with_decimal_point(text: str) -> str:
 def may_have_decimal_comma(target: str) -> bool:
     """0,5 is a half in much of the world, and a list of two numbers in MATH. 1,200 is taken for thousands."""
     return "," in target and bool(COMMA_NUMBER.fullmatch(target)) and not NUMBER.fullmatch(target)
+
+
+# Multiple choice: a row's options in their several layouts, and the letter that its answer means.
+
+
+def option_columns(names: list[str]) -> tuple[Key, ...]:
+    """A column for each option, as in A, B, C, D or option_1, option_2."""
+    by_label = {match[1] or match[2]: name for name in names if (match := OPTION_COLUMN.fullmatch(fold(name)))}
+    labels = "".join(sorted(by_label))
+    in_order = len(labels) > 1 and any(run.startswith(labels) for run in ("abcdefghij", "0123456789", "123456789"))
+    return tuple((by_label[label],) for label in labels) if in_order else ()
+
+
+def read_options(row: Row, listed: Key | None, spread: tuple[Key, ...]) -> Options:
+    cell = unpacked(get(row, listed))
+    if spread:
+        return {letter: text for letter, key in zip(LETTERS, spread) if (text := as_text(get(row, key)))}
+    if isinstance(cell, dict) and isinstance(cell.get("text"), list):  # ARC and CommonsenseQA
+        labels = cell["label"] if isinstance(cell.get("label"), list) else LETTERS
+        options = dict(zip(map(str, labels), cell["text"]))
+    elif isinstance(cell, dict) and all(len(label) <= 2 for label in cell):
+        options = {label: text for label, text in cell.items() if text is not None}
+    elif isinstance(cell, list) and len(cell) > len(LETTERS):
+        raise Unusable(f"more than {len(LETTERS)} options")
+    elif isinstance(cell, list) and all(isinstance(option, dict) and "text" in option for option in cell):
+        options = {str(option.get("label", letter)): option["text"] for letter, option in zip(LETTERS, cell)}
+    else:
+        options = dict(zip(LETTERS, cell if isinstance(cell, list) else []))
+    if len(options) > len(LETTERS):
+        raise Unusable(f"more than {len(LETTERS)} options")
+    return options
+
+
+def options_in(question: str) -> dict[str, str]:
+    """Those that the question's own text letters."""
+    options = {letter: text.strip() for letter, text in OPTION_LINE.findall(question)}
+    return options if {"A", "B"} <= options.keys() else {}
+
+
+def lettered(options: Options) -> str:
+    return "\n" + "".join(f"\n{letter}. {text}" for letter, text in zip(LETTERS, options.values()))
+
+
+def index_in(answer: Any, options: Options) -> int | None:
+    """The whole number that an answer is, unless it is an option's label."""
+    text = (as_text(answer) or "").removesuffix(".0")
+    return int(text) if re.fullmatch("-?[0-9]{1,8}", text) and text not in options else None
+
+
+def how_counted(rows: list[tuple[Any, Options]]) -> tuple[int, bool]:
+    """From the first rows' answers: the first index, and whether text such as "1" is one even if an option says 1."""
+    indices = [(index_in(answer, options), len(options)) for answer, options in rows]
+    from_1 = any(index == count for index, count in indices) and not any(index == 0 for index, _ in indices)
+    all_numbers = all(index is not None and index <= count for index, count in indices)
+    all_wordings = all(as_text(answer) in map(as_text, options.values()) for answer, options in rows)
+    return int(from_1), all_numbers and not all_wordings
+
+
+def letter_of(answer: Any, options: Options, first_index: int, by_index: bool) -> Any:
+    """An answer that names no option by label, wording or index is returned as it is."""
+    if isinstance(listed := unpacked(answer), list) and len(listed) > 1:
+        return [letter_of(one, options, first_index, by_index) for one in listed]
+    text = as_text(answer) or ""
+    index = index_in(answer, options)
+    labels = [label.upper() for label in options]
+    wordings = [as_text(option) for option in options.values()]
+    means_wording = isinstance(answer, str) and text in wordings and not by_index
+    if index is not None and 0 <= index - first_index < len(options) and not means_wording:
+        return LETTERS[index - first_index]
+    if text in labels:
+        return LETTERS[labels.index(text)]
+    if text in wordings:
+        return LETTERS[wordings.index(text)]
+    if text.upper() in labels:
+        return LETTERS[labels.index(text.upper())]
+    if index is not None:
+        raise Unusable("the answer's number is that of no option")
+    return answer
+
+
+def several_letters(answer: str, question: str) -> str | None:
+    """The right options, all of which must be given. A file may write A, D as ["A", "D"], AD or A;D."""
+    listed = unpacked(answer)
+    if isinstance(listed, list):
+        letters = listed if all(one in list(LETTERS[:10]) for one in listed) else []
+    else:
+        letters = list(re.sub(r"[,;、 ]", "", answer))
+        letters = letters if letters == sorted(letters) and set(letters) <= options_in(question).keys() else []
+    return ", ".join(sorted(letters)) if len(set(letters)) == len(letters) > 1 else None
+
+
+def are_in(question: str, options: Options, is_chat: bool, answer: Any) -> bool:
+    """Whether the question shows the options already, in a way that lets the model give this answer."""
+    spelled_out = all(str(text) in question for text in options.values())
+    if shown := options_in(question):
+        return spelled_out or len(shown) == len(options)
+    return is_chat and spelled_out and index_in(answer, options) is None

@@ -26,7 +26,8 @@ def test_a_weighted_source_keeps_its_share(tmp_path):
     ids = stream(load(f"{a},weight=3", b, eval_data=(f"{a},name=held",), eval_prompts=8), 400)
     assert Counter(id[0] for id in ids) == {"a": 300, "b": 100}
     assert {id for id in ids if id[0] == "a"} == {"a:8", "a:9"}
-    assert {id and id[0] for id in stream(load(f"{a},weight=3", b, eval_data=(str(a),)), 40)} == {None, "b"}
+    data = load(f"{a},weight=3", b, eval_data=(str(a),))
+    assert {id and id[0] for id in stream(data, 40)} == {None, "b"} and data.columns["a"] == data.columns["b"]
 
 
 def test_a_run_with_nothing_left_is_refused_unless_forced_or_never_evaluated(tmp_path):
