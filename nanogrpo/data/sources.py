@@ -316,7 +316,7 @@ class Loader:
         prompts.questions.update(ascii(question_of(example.prompt)).encode())
         for column, value in row.items():
             if is_filled(value):
-                prompts.contents[column].update(f"{len(prompts.slots)} {value}\n".encode(errors="replace"))
+                prompts.contents[column].update(f"{len(prompts.slots) + 1} {value}\n".encode(errors="replace"))
         turns = [(turn["role"], turn["content"]) for turn in chat.messages]
         prompts.digest.update(ascii([turns, old_target(row, self.columns, question_of(example.prompt))]).encode())
         if chat.rendered or chat.tools or getattr(self.template.tokenizer, "was_mislabelled", False):
@@ -352,8 +352,8 @@ def _sentences(prompt: str | Messages) -> list[str]:
     """Of the conversation without its system turn, whatever their spacing and capitals."""
     if not isinstance(prompt, str):
         prompt = "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
-    pieces = re.split(r"(?<=[.?!])\s|(?<=[。？！])|\n", prompt.casefold())
-    return [sentence for piece in pieces if (sentence := " ".join(piece.split()))]
+    pieces = re.split(r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n", prompt)  # maths often hides a full stop
+    return [sentence for piece in pieces if (sentence := " ".join(piece.casefold().split()))]
 
 
 def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:

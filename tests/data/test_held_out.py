@@ -18,6 +18,9 @@ def test_held_out_questions_leave_gaps_in_the_same_stream_so_a_stored_run_resume
     held = {f"a:{n}" for n in range(5)}
     assert stream(data, 60) == [None if id in held else id for id in stream(before, 60)]
     assert (data.identity, data.epoch_size, len(data.train["a"])) == (before.identity, 20, 15)
+    # As a released version stored it.
+    assert data.identity["columns"] == [{"prompt": "1334265936f17f11", "answer": "be65b95b17fc113f"}]
+    assert (data.identity["prompts"], data.identity["data set"]) == ("f6888c2f1dd9b205", "14339e3bfd46a9cd")
     assert "5 dropped: the question is in the evaluation set held" in data.describe()
 
 
@@ -41,7 +44,7 @@ def test_a_run_with_nothing_left_is_refused_unless_forced_or_never_evaluated(tmp
 
 
 def test_a_question_is_known_in_another_sources_wrapping(tmp_path):
-    questions = [f"Ann has {n} hens. How many legs is that?" for n in range(6)]
+    questions = [f"Ann has {n} hens. How many legs is $that?$" for n in range(6)]
     system = {"role": "system", "content": "Be brief."}
     wrapped = [[system, user(f"Solve this.\n\n{text.upper()}  Think first.")] for text in questions]
     train = write(tmp_path / "a.jsonl", [{"prompt": messages, "answer": 1} for messages in wrapped])
