@@ -177,7 +177,7 @@ def _restates(said: str, boxed: str) -> bool:
     if sum(word.isalpha() and len(word) > 1 for word in words) < 3 or CHANGES_A_NUMBER.search(said):
         return False
     numbers = set(NUMBER.findall(boxed))
-    return numbers <= set(NUMBER.findall(said)) if numbers else _as_words(boxed) in map(_as_words, words)
+    return numbers <= set(NUMBER.findall(said)) if numbers else _as_words(boxed) in _as_words(" ".join(words)).split()
 
 
 # Comparing two answers. Each is respelled in one way, and split into a value and a unit. Only values that are
