@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nanogrpo.data import cells, choices, targets
+from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
-from nanogrpo.data.choices import LETTERS
 from nanogrpo.data.folders import listing
 from nanogrpo.data.readers import Row, fold
+from nanogrpo.data.targets import LETTERS
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import LETTERED, accepted
 
@@ -105,17 +105,17 @@ def choose_columns(
 
 def _with_options(columns: Columns, rows: list[Row], names: list[str]) -> Columns:
     listed = [key for key in _present(rows, CHOICE_KEYS) if any(_is_packed(get(row, key)) for row in rows)]
-    spread = () if listed else choices.option_columns(names)
+    spread = () if listed else targets.option_columns(names)
     if spread and len(spread[0][0]) == 1 and not all(_may_name_one_of(spread, row, columns) for row in rows):
         spread = ()  # a and b are a sum's terms as often as options
     columns = replace(columns, choices=listed[0] if listed else None, option_columns=spread)
     answered = []
     for row in rows:
         with contextlib.suppress(Unusable):
-            options = choices.read_options(row, columns.choices, spread)
+            options = targets.read_options(row, columns.choices, spread)
             if options and as_text(answer := get(row, columns.answer)):
                 answered.append((answer, options))
-    first_index, by_index = choices.how_counted(answered)
+    first_index, by_index = targets.how_counted(answered)
     return replace(columns, first_index=first_index, by_index=by_index)
 
 
@@ -147,21 +147,23 @@ def _spelling(row: Any, name: str) -> Key | None:
     return None
 
 
-def read_example(row: Row, columns: Columns, needs_answer: bool) -> Example:
+def read_example(row: Row, columns: Columns, needs_answer: bool, is_arrow: bool) -> Example:
     """`needs_answer` says that a built-in reward will compare with the target, so a row without one is unusable."""
     if any(column.lower() in MEDIA_COLUMNS and cells.is_filled(value) for column, value in row.items()):
         raise Unusable("it has an image, a video or a sound")
     remarks: list[str] = []
     cell = get(row, columns.prompt)
-    prompt = _prompt(cell, remarks)
+    if isinstance(cell, bytes) or isinstance(get(row, columns.answer), bytes):
+        raise Unusable(cells.NOT_TEXT)
+    prompt = _prompt(cells.without_nulls(cell) if is_arrow else cell, remarks)
     value = get(row, columns.answer) if columns.answer else cells.solution_turn(cell)
 
     question = "\n\n".join([*filter(None, (as_text(get(row, key)) for key in columns.context)), question_of(prompt)])
-    if options := choices.read_options(row, columns.choices, columns.option_columns):
-        if not choices.are_in(question, options, is_chat=not isinstance(prompt, str), answer=value):
-            question += choices.lettered(options)
-        if choices.options_in(question):
-            value = choices.letter_of(value, options, columns.first_index, columns.by_index)
+    if options := targets.read_options(row, columns.choices, columns.option_columns):
+        if not targets.are_in(question, options, is_chat=not isinstance(prompt, str), answer=value):
+            question += targets.lettered(options)
+        if targets.options_in(question):
+            value = targets.letter_of(value, options, columns.first_index, columns.by_index)
     prompt = question if isinstance(prompt, str) else cells.with_question(prompt, question)
 
     example = _with_answer(Example(prompt, None), value, columns, needs_answer, remarks)
@@ -170,20 +172,21 @@ def read_example(row: Row, columns: Columns, needs_answer: bool) -> Example:
         if not any(turn["content"].strip() == system for turn in prompt):
             remarks.append("the messages have a system turn, so the system column is not used")
         system = None
-    tools = _tools(get(row, columns.tools), remarks)
+    tools = get(row, columns.tools)
+    tools = _tools(cells.without_nulls(tools) if is_arrow else tools, remarks)
     return replace(example, remarks=tuple(remarks), system=system, tools=tools)
 
 
 def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
     prompt: str | Messages
     if turns := cells.turns(cell):
-        prompt = [cells.message(turn) for turn in turns]
-        if prompt[-1]["role"] == "assistant":
+        if cells.role_of(turns[-1]) == "assistant":
             remarks.append("what follows the user's last turn is taken for the solution, and is not in the prompt")
-            while prompt and prompt[-1]["role"] != "user":
-                prompt.pop()
+            while turns and cells.role_of(turns[-1]) != "user":
+                turns = turns[:-1]
+        prompt = [cells.message(turn) for turn in turns]
         if not any(turn["role"] == "user" for turn in prompt):
-            raise Unusable("no prompt")
+            raise Unusable(cells.NO_PROMPT)
     elif cell and isinstance(cell, dict | list):
         raise Unusable("the prompt is neither text nor messages")
     elif isinstance(cell, str) and cells.PACKED_MESSAGES.match(cell):
@@ -191,7 +194,7 @@ def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
     else:
         prompt = cell if isinstance(cell, str) else as_text(cell) or ""
     if not question_of(prompt).strip():
-        raise Unusable("no prompt")
+        raise Unusable(cells.NO_PROMPT)
     return prompt
 
 
@@ -215,7 +218,9 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
         if needs_answer:
             raise Unusable("no answer")
         return example
-    if (lettered := LETTERED.match(text)) and (options := choices.options_in(question)):
+    if needs_answer and (letters := targets.several_letters(text, question)):
+        return replace(example, answer=letters, doubt="several options are right, and all of them must be given")
+    if (lettered := LETTERED.match(text)) and (options := targets.options_in(question)):
         # The letter decides. Where CrossThink's targets disagree with themselves, their text is always option B's.
         letter = lettered["letter"]
         wording = text[lettered.end() :].strip()
@@ -234,6 +239,8 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
     answer = targets.without_float_noise(target or text)
     if columns.decimal_comma:
         answer = targets.with_decimal_point(answer)
+    if needs_answer:
+        answer = targets.with_unit_as_text(answer)
     given_away = f"\\boxed{{{answer}}}" in question
     return replace(example, answer=answer, doubt="the prompt shows its own answer in a box" if given_away else None)
 
