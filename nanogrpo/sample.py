@@ -19,6 +19,7 @@ class Prompt:
     answer: str | None  # the extracted target
     source: str  # the name of the set that it came from
     row: dict[str, Any] = field(default_factory=dict)  # what reward functions may ask for by name
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the conversation that the chat template was given
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class Loader:
 
     def keep(self, usable: Usable, text: str) -> None:
         number, row, example, chat = usable
-        record = pickle.dumps((number, text, example.answer, {**row, "prompt": example.prompt}))
+        record = pickle.dumps((number, text, example.answer, {**row, "prompt": example.prompt}, chat.messages))
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
         self.prompts.add(record)

@@ -48,9 +48,9 @@ class PromptSet(Sequence[Prompt]):
             return [self[one] for one in index]
         self._file.flush()
         start, end = self._offsets[index : index + 2]
-        number, text, answer, row = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        number, text, answer, row, messages = pickle.loads(os.pread(self._file.fileno(), end - start, start))
         tokens = np.array(tokenize(self.tokenizer, [text])[0], np.int32)
-        return Prompt(f"{self.name}:{number}", tokens, text, answer, self.name, row)
+        return Prompt(f"{self.name}:{number}", tokens, text, answer, self.name, row, messages)
 
 
 class Data:
