@@ -28,8 +28,8 @@ def freeze(sources: dict[str, bytes]) -> None:
 
 
 if __name__ == "__main__":
-    link, owner, stored = map(int, sys.argv[1:4])
+    link, lifeline, stored = map(int, sys.argv[1:4])
     sys.path[:] = sys.argv[4:]
     with os.fdopen(stored, "rb") as file:
         freeze(pickle.load(file))
-    import_module("nanogrpo.environment.worker").work(link, owner)
+    import_module("nanogrpo.environment.worker").work(link, lifeline)

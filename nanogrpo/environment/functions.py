@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nanogrpo.environment.secrets import redact
 from nanogrpo.errors import UserError
 
 
@@ -73,9 +74,9 @@ def _importable_name(top: Path) -> str:
     return name
 
 
-def explain(error: BaseException) -> str:
+def explain(error: BaseException, secrets: Collection[str] = ()) -> str:
     """On one line, with the place where it was raised."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
     frames = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(__file__))]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
+    return f"{type(error).__name__}: {' '.join(redact(str(error), secrets).split())[:300]}{place}"

@@ -1,24 +1,25 @@
-"""Calls a reward function in our convention, TRL's or verl's, and adds up what the functions return."""
+"""In a worker: calls a reward function in our convention, TRL's or verl's, and reads what it returns."""
 
-import asyncio
 import inspect
 import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nanogrpo.data.cells import question_of, unpacked
 from nanogrpo.data.chat import opened_thinking
 from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain
 from nanogrpo.environment.reward_specs import OURS, TRL, VERL, Reward
-from nanogrpo.rewards import BUILT_IN, CORRECTNESS
-from nanogrpo.sample import Prompt, Score, TokenIds, Transcript
+from nanogrpo.environment.secrets import redact
+from nanogrpo.environment.worker import UserCall, outcomes
+from nanogrpo.rewards import BUILT_IN
+from nanogrpo.sample import Prompt, TokenIds, Transcript
 
 TOOK_TEXT_FOR_MESSAGES = re.compile(r"string indices|'str' object")  # as Python words those errors
 
@@ -41,7 +42,8 @@ class Attempt:
 
     prompt: Prompt
     response: str
-    response_tokens: TokenIds  # those that the model drew
+    tokens: TokenIds  # of the response, with tools' results
+    loss_mask: NDArray[np.bool_]  # which of them the model drew
     finished: bool
     max_new_tokens: int
     trainer_state: TrainerState = TrainerState()
@@ -68,76 +70,52 @@ class Part:
     extra: dict[str, Any] = field(default_factory=dict)
 
 
-class Call:
+def call_rewards(names: list[str], attempts: list[Attempt], rewards: dict[str, list[Reward]]) -> Any:
+    """Gives, for each of these functions, a Part for each attempt."""
+    chosen = [reward for reward in rewards[attempts[0].prompt.source] if reward.name in names]
+    return outcomes([RewardCall(reward, attempts) for reward in chosen])
+
+
+class RewardCall(UserCall):
     """One function at work on one response or, if it is TRL's kind, on a whole group."""
 
     def __init__(self, reward: Reward, attempts: list[Attempt]) -> None:
         self.reward = reward
         self.attempts = attempts
-        self.process = os.getpid()
         self.errors: list[str] = []
-        self.clock: asyncio.Timeout | None = None  # while it is awaited
         self.on_text_rows = reward.convention is TRL and isinstance(attempts[0].prompt.row.get("prompt", ""), str)
         self.form = next(iter(reward.has_taken), None) or _annotated_form(reward)
-        self.begin()
+        super().__init__()
 
-    def begin(self) -> None:
+    def invoke(self) -> Any:
         self.parts = [Part() for _ in self.attempts]
-        self.result: Any = None
         self.failed = False
-        try:
-            self.result = self.reward.function(**self.arguments())
-        except (Exception, SystemExit) as error:
-            self.fail(error)
-        self.end_forked_child()
-
-    async def finish(self, seconds: float | None) -> None:
-        while inspect.isawaitable(self.result):
-            try:
-                async with asyncio.timeout(seconds) as clock:
-                    self.clock = clock
-                    self.result = await self.result
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                self.fail(error)
-                if clock.expired():
-                    self.parts = [Part(error=timed_out(seconds or 0, len(self.parts))) for _ in self.parts]
-            self.clock = None
-            self.end_forked_child()
-
-    def allow(self, seconds: float) -> None:
-        """For time in which another function kept it from going on."""
-        if self.clock and not self.clock.expired() and (deadline := self.clock.when()):
-            self.clock.reschedule(deadline + seconds)
-
-    def end_forked_child(self) -> None:
-        """A child that the function forked, and that came back here, would go on as a second worker."""
-        if os.getpid() != self.process:
-            os._exit(1)
+        return self.reward.function(**self.arguments())
 
     def fail(self, error: BaseException) -> None:
-        self.end_forked_child()
-        self.errors.append(explain(error))
+        self.errors.append(explain(error, self.reward.secrets))
         wrong_form = self.form == "messages" or TOOK_TEXT_FOR_MESSAGES.search(str(error))
         if self.on_text_rows and wrong_form and not self.reward.has_taken and len(self.errors) == 1:
             self.form = "text" if self.form == "messages" else "messages"
             return self.begin()
-        self.result = None
         self.failed = True
         said = f", and given {self.form}, ".join(self.errors)
         self.parts = [Part(error=f"{self.reward.name} raised {said}") for _ in self.attempts]
 
-    def read_result(self) -> list[Part]:
+    def outcome(self) -> list[Part]:
         if self.failed:
             return self.parts
         is_trl = self.reward.convention is TRL
         try:
-            values = list(self.result) if is_trl and hasattr(self.result, "__len__") else [self.result]
-            if is_trl and (len(values) != len(self.parts) or values[0] is self.result):
-                raise TypeError(f"expected a list with a reward for each completion, got {self.result!r:.80}")
+            values = list(self.value) if is_trl and hasattr(self.value, "__len__") else [self.value]
+            if is_trl and (len(values) != len(self.parts) or values[0] is self.value):
+                raise TypeError(f"expected a list with a reward for each completion, got {self.shown(self.value)}")
             for part, value in zip(self.parts, values):
                 self.read_value(part, value)
         except Exception as error:
-            return [Part(error=f"{self.reward.name} raised {explain(error)}") for _ in self.attempts]
+            return [
+                Part(error=f"{self.reward.name} raised {explain(error, self.reward.secrets)}") for _ in self.attempts
+            ]
         if self.on_text_rows and any(part.value is not None for part in self.parts):
             self.reward.has_taken.add(self.form)
         return self.parts
@@ -145,7 +123,7 @@ class Call:
     def read_value(self, part: Part, value: Any) -> None:
         if isinstance(value, dict) and "score" in value:
             for key in value.keys() - {"score"}:
-                _log(part, key, value[key])
+                self.log(part, key, value[key])
             value = value["score"]
         is_number = hasattr(value, "__float__") and not isinstance(value, str)
         if self.reward.convention is TRL and (value is None or (is_number and math.isnan(value))):
@@ -154,7 +132,7 @@ class Call:
             part.value = float(value)
         else:
             advice = ". If it is a factory, put () after its name" if callable(value) else ""
-            part.error = f"{self.reward.name} returned {value!r:.80}, which is not a finite number{advice}"
+            part.error = f"{self.reward.name} returned {self.shown(value)}, which is not a finite number{advice}"
 
     def arguments(self) -> dict[str, Any]:
         reward = self.reward
@@ -164,8 +142,8 @@ class Call:
             given = _verl_arguments(reward, self.attempts[0])
         else:
             given = _row(reward, self.attempts[0].prompt) | _our_arguments(self.attempts[0])
-        if reward.function in BUILT_IN.values():  # a tool's output must not earn a score
-            given["response"] = given["last_turn"]
+        if reward.function in BUILT_IN.values():  # a tool's output earns no score, but it does fill the answer
+            given |= {"response": given["last_turn"], "response_tokens": self.attempts[0].tokens}
         wanted = {name: value for name, value in given.items() if reward.takes_any or name in reward.parameters}
         return wanted | reward.options
 
@@ -183,18 +161,31 @@ class Call:
             messages = attempt.transcript.messages if attempt.transcript else [{"role": "assistant", "content": text}]
             completion = text if isinstance(row["prompts"], str) else messages
             example = {name: ours[name] for name in OURS.intersection(self.reward.parameters)} | row
-            examples.append(example | {"completions": completion, "completion_ids": attempt.response_tokens.tolist()})
+            examples.append(example | {"completions": completion, "completion_ids": ours["response_tokens"].tolist()})
         batch: dict[str, Any] = {name: [example[name] for example in examples] for name in examples[0]}
         hooks = {"log_metric": self.log_metric, "log_extra": self.log_extra}
         return batch | hooks | {"trainer_state": self.attempts[-1].trainer_state}
 
     def log_metric(self, name: str, value: float) -> None:
         for part in self.parts:
-            _log(part, name, value.item() if hasattr(value, "item") else value)
+            self.log(part, name, value.item() if hasattr(value, "item") else value)
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         for part, value in zip(self.parts, values):
-            part.extra[str(column)] = _storable(value)
+            part.extra[str(column)] = self.storable(value)
+
+    def log(self, part: Part, name: Any, value: Any) -> None:
+        if isinstance(value, Real | np.bool_) and math.isfinite(value):
+            part.metrics[str(name)] = float(value)
+        else:
+            part.extra[str(name)] = self.storable(value)
+
+    def storable(self, value: Any) -> Any:
+        is_plain = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+        return value if is_plain else redact(str(value), self.reward.secrets)[:2000]
+
+    def shown(self, value: Any) -> str:
+        return redact(repr(value), self.reward.secrets)[:80]
 
 
 def _annotated_form(reward: Reward) -> str:
@@ -218,7 +209,7 @@ def _our_arguments(attempt: Attempt) -> dict[str, Any]:
         "last_turn": attempt.last_turn,
         "prompt": question_of(attempt.prompt.row.get("prompt", attempt.prompt.text)),
         "answer": attempt.prompt.answer,
-        "response_tokens": attempt.response_tokens,
+        "response_tokens": attempt.tokens[attempt.loss_mask],
         "finished": attempt.finished,
         "max_new_tokens": attempt.max_new_tokens,
     }
@@ -238,69 +229,3 @@ def _verl_arguments(reward: Reward, attempt: Attempt) -> dict[str, Any]:
         "ground_truth": model.get("ground_truth", prompt.answer) if isinstance(model, dict) else prompt.answer,
         "extra_info": extra_info,
     }
-
-
-def _log(part: Part, name: Any, value: Any) -> None:
-    if isinstance(value, Real | np.bool_) and math.isfinite(value):
-        part.metrics[str(name)] = float(value)
-    else:
-        part.extra[str(name)] = _storable(value)
-
-
-def _storable(value: Any) -> Any:
-    is_plain = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-    return value if is_plain else str(value)[:2000]
-
-
-def timed_out(seconds: float, responses: int) -> str:
-    each = " for each response" if responses > 1 else ""
-    return f"scoring took longer than --reward-timeout {seconds / responses:g}{each}"
-
-
-class Weighted(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def weight(self) -> float: ...
-
-
-def add_up(rewards: Sequence[Weighted], parts: dict[str, Part]) -> Score:
-    """The weighted sum of the functions that apply. If one fails, so does the sum: a part is never guessed."""
-    values = {name: part.value for name, part in parts.items() if part.value is not None}
-    total = sum(reward.weight * values.get(reward.name, 0.0) for reward in rewards)
-    error = next(filter(None, (parts[reward.name].error for reward in rewards)), None)
-    if not error and not values:
-        error = "every reward function returned None, so none applies to this prompt"
-    if not error and not math.isfinite(total):
-        error = "the weighted rewards overflow"
-    judge = correctness_of([reward.name for reward in rewards])
-    return Score(
-        reward=None if error else total,
-        parts={reward.name: values[reward.name] for reward in rewards if reward.name in values},
-        error=error,
-        correctness=values.get(judge, 0.0) if judge and not error else None,
-        metrics={f"{name}/{key}": value for name, part in parts.items() for key, value in part.metrics.items()},
-        extra={f"{name}/{key}": value for name, part in parts.items() for key, value in part.extra.items()},
-    )
-
-
-def correctness_of(names: list[str]) -> str | None:
-    """Of several functions, the one that says whether a response is right."""
-
-    def rank(name: str) -> tuple[bool, bool, bool]:
-        sounds_like_style = re.search(r"(?<![a-z])(format|tags?\b|xml|len\b|length|overlong|penal|repet)", words(name))
-        return name not in CORRECTNESS, bool(sounds_like_style), not re.search("accura|correct", words(name))
-
-    def words(name: str) -> str:
-        return name.lower().replace("_", " ")
-
-    return min(names, key=rank) if len(names) > 1 else None
-
-
-def score(rewards: list[Reward], attempt: Attempt, runner: asyncio.Runner) -> Score:
-    """Score one response in this process, as a group of its own."""
-    calls = [Call(reward, [attempt]) for reward in rewards]
-    for call in calls:
-        runner.run(call.finish(None))
-    return add_up(rewards, {call.reward.name: call.read_result()[0] for call in calls})

@@ -1,15 +1,23 @@
 """From the words after --reward to functions, each with its weight, its options and its calling convention."""
 
+import ast
+import contextlib
 import inspect
 import json
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import PurePath
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain, find_function
+from nanogrpo.environment.secrets import NEXT_OPTION, redact, secrets_in
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, math_reward
 
@@ -17,6 +25,9 @@ from nanogrpo.rewards import BUILT_IN, math_reward
 OURS = {"response", "last_turn", "prompt", "finished", "response_tokens", "max_new_tokens"}
 TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 VERL = {"data_source", "solution_str", "ground_truth", "extra_info"}
+
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+WRONG_TYPE = (ValueError, TypeError, KeyError, SyntaxError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Reward:
     parameters: list[str]
     required: set[str]
     takes_any: bool  # it has **kwargs
+    secrets: set[str]  # among the run's options; nothing that it raises, returns or logs may show one
     has_taken: set[str] = field(default_factory=set)  # on plain-text rows: "text" or "messages"
 
     @property
@@ -43,34 +55,64 @@ class Reward:
         return self.required - self.convention - OURS - self.options.keys()
 
 
+class Signature(NamedTuple):
+    """What the workers' owner, which imports no reward, needs to know of one."""
+
+    name: str
+    weight: float
+    columns_needed: set[str]
+    takes_group: bool
+    is_async: bool
+
+
 def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
-    """Split "thing,key=value,key=value". Any other comma belongs to the thing or to a value."""
-    thing, *rest = re.split(r",\s*([\w-]+)=", text)
+    """Split a source's "thing,key=value,key=value", in whose keys the letter case does not matter."""
+    thing, *rest = re.split(NEXT_OPTION, text)
     return thing, [(fold(key), value) for key, value in zip(rest[::2], rest[1::2])]
 
 
-def load_rewards(specs: tuple[str, ...]) -> list[Reward]:
-    """The functions of one source, each under a name of its own."""
-    rewards: list[Reward] = []
-    for spec in specs:
-        target, pairs = split_options(spec)
-        options = {key: _json_or_text(value) for key, value in pairs}
-        weight = options.pop("weight", 1.0)
-        if not isinstance(weight, int | float) or not abs(weight) < math.inf:
-            raise UserError(f"the reward {spec} needs a finite number for its weight.")
-        name = target.removesuffix("()").rpartition(":")[2]
-        if twins := sum(re.fullmatch(rf"{re.escape(name)}(-\d+)?", other.name) is not None for other in rewards):
-            name += f"-{twins + 1}"
-        reward = _describe(name, _find(target.removesuffix("()")), weight, options)
-        if not reward.takes_any and (unknown := options.keys() - set(reward.parameters)):
-            raise UserError(f"the reward {target} has no parameter {min(unknown)}. Leave that option out.")
-        if target.endswith("()") or _may_be_factory(reward):
-            reward = _product_of(reward, is_certain=target.endswith("()"))
-        rewards.append(reward)
+def load_rewards(specs: dict[str, tuple[str, ...]]) -> dict[str, list[Reward]]:
+    """The functions of each source, each under a name of its own."""
+    secrets = {secret for some in specs.values() for spec in some for secret in secrets_in(spec)}
+    rewards: dict[str, list[Reward]] = {source: [] for source in specs}
+    try:
+        for source, some in specs.items():
+            for spec in some:
+                rewards[source].append(_load(spec, [other.name for other in rewards[source]], secrets))
+    except UserError as error:
+        raise UserError(redact(str(error), secrets)) from None
     return rewards
 
 
-def _describe(name: str, function: Callable[..., Any], weight: float, options: dict[str, Any]) -> Reward:
+def signatures(rewards: dict[str, list[Reward]]) -> dict[str, list[Signature]]:
+    def of(reward: Reward) -> Signature:
+        is_async = any(map(inspect.iscoroutinefunction, [reward.function, type(reward.function).__call__]))
+        return Signature(reward.name, reward.weight, reward.columns_needed, reward.convention is TRL, is_async)
+
+    return {source: list(map(of, some)) for source, some in rewards.items()}
+
+
+def _load(spec: str, taken: list[str], secrets: set[str]) -> Reward:
+    target, *rest = re.split(NEXT_OPTION, spec)
+    name = target.removesuffix("()").rpartition(":")[2]
+    if twins := sum(re.fullmatch(rf"{re.escape(name)}(-\d+)?", other) is not None for other in taken):
+        name += f"-{twins + 1}"
+    function = _find(target.removesuffix("()"))
+    options = dict(_option(target, function, key, text) for key, text in zip(rest[::2], rest[1::2]))
+    weight = options.pop("weight", 1.0)
+    if not isinstance(weight, int | float) or not abs(weight) < math.inf:
+        raise UserError(f"the reward {target} needs a finite number for its weight.")
+    reward = _describe(name, function, weight, options, secrets)
+    if not reward.takes_any and (unknown := options.keys() - set(reward.parameters)):
+        raise UserError(f"the reward {target} has no parameter {min(unknown)}. Leave that option out.")
+    if target.endswith("()") or _may_be_factory(reward):
+        return _product_of(reward, is_certain=target.endswith("()"))
+    return reward
+
+
+def _describe(
+    name: str, function: Callable[..., Any], weight: float, options: dict[str, Any], secrets: set[str]
+) -> Reward:
     every = inspect.signature(function).parameters.values()
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return Reward(
@@ -81,6 +123,7 @@ def _describe(name: str, function: Callable[..., Any], weight: float, options: d
         parameters=[p.name for p in named],
         required={p.name for p in named if p.default is p.empty},
         takes_any=any(p.kind is p.VAR_KEYWORD for p in every),
+        secrets=secrets,
     )
 
 
@@ -99,19 +142,72 @@ def _product_of(factory: Reward, is_certain: bool) -> Reward:
     try:
         product = factory.function(**factory.options)
     except (Exception, SystemExit) as error:
-        raise UserError(f"the reward {factory.name} fails with its options: {explain(error)}") from error
+        raise UserError(
+            f"the reward {factory.name} fails with its options: {explain(error, factory.secrets)}"
+        ) from error
     if is_certain and not callable(product):
-        raise UserError(f"{factory.name}() returns {product!r:.80}, which cannot be called. Name a reward function.")
-    return _describe(factory.name, product, factory.weight, {}) if callable(product) else factory
+        shown = redact(repr(product), factory.secrets)[:80]
+        raise UserError(f"{factory.name}() returns {shown}, which cannot be called. Name a reward function.")
+    return _describe(factory.name, product, factory.weight, {}, factory.secrets) if callable(product) else factory
 
 
-def _json_or_text(value: str) -> Any:
-    for convert in (json.loads, float):
-        try:
-            return convert(value)
-        except (ValueError, RecursionError):
-            continue
-    return value
+def _option(target: str, function: Callable[..., Any], key: str, text: str) -> tuple[str, Any]:
+    """The parameter that a key means, and the value as the type of its annotation, or else of its default."""
+    if fold(key) == "weight":
+        return "weight", _untyped(text)
+    parameters = inspect.signature(function).parameters
+    if key not in parameters:
+        key = next((name for name in parameters if fold(name) == fold(key)), key.replace("-", "_"))
+    if key not in parameters:
+        return key, _untyped(text)
+    hint, default = parameters[key].annotation, parameters[key].default
+    if isinstance(hint, str):  # by itself, since another parameter's may name what only a type checker imports
+        with contextlib.suppress(Exception):
+            hint = eval(hint, vars(inspect.getmodule(function)))
+    if hint is inspect.Parameter.empty or isinstance(hint, str):  # `scale=1` does not rule out 0.5
+        hint = type(default) if isinstance(default, bool | str | PurePath | Enum) else Any
+    try:
+        return key, _typed(text, Union[hint, None] if default is None else hint)  # noqa: UP007
+    except WRONG_TYPE:
+        kind = inspect.formatannotation(hint)
+        raise UserError(f"the reward {target} takes {key} as {kind}, and not {text}. Change that option.") from None
+
+
+def _typed(text: str, hint: Any) -> Any:
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind is Annotated:
+        return _typed(text, inner[0])
+    if kind in (Union, UnionType):
+        for one in sorted(inner, key=lambda one: (one is not NoneType, one is str, one is bool)):  # text takes all
+            with contextlib.suppress(*WRONG_TYPE):
+                return _typed(text, one)
+        raise ValueError(text)
+    if kind is Literal:
+        return {str(choice): choice for choice in inner}[text]
+    if kind is NoneType:
+        return {"None": None, "null": None}[text]
+    if kind is bool:
+        return TRUTH[text.lower()]
+    if kind is int:  # also 1e3
+        return int(number) if (number := Decimal(text)) == int(number) else int(text)
+    if kind in (list, tuple, set, frozenset, dict):
+        value = ast.literal_eval(text) if isinstance(value := _untyped(text), str) else value
+        return kind(value if isinstance(value, dict if kind is dict else list | tuple | set) else None)
+    if inspect.isclass(kind) and issubclass(kind, Enum):
+        return {name: one for one in kind for name in (one.name, str(one.value))}[text]
+    if inspect.isclass(kind) and issubclass(kind, str | float | Decimal | Fraction | PurePath):
+        return kind(text)
+    return _untyped(text)
+
+
+def _untyped(text: str) -> Any:
+    """As JSON or Python would read it. Digits that neither takes for a number, such as 007, stay text."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with contextlib.suppress(ValueError):
+        if not re.match(r"0\d|.*_", text):
+            return float(text)
+    return {"True": True, "False": False, "None": None}.get(text, text)
 
 
 def _find(target: str) -> Callable[..., Any]:

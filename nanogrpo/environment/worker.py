@@ -1,192 +1,150 @@
-"""A reward worker: the owner's end of it, and its own life.
+"""The life of a process that runs users' code. pool.py has the owner's end of it.
 
-It is a fresh interpreter: a fork is unsafe beside threads, and multiprocessing's spawn leaves a tracker process behind.
+It loads a program, such as the rewards or the tools, and then applies to it each function that its owner sends.
 Plain functions run one at a time, on its main thread. Calls of `async` ones go on together between them.
 """
 
 import asyncio
 import contextlib
-import ctypes
+import fcntl
 import inspect
 import os
 import pickle
 import queue
-import select
 import signal
-import socket
-import subprocess
+import stat
 import sys
-import tempfile
 import threading
 import time
-from dataclasses import dataclass
-from itertools import chain
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Collection, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nanogrpo.environment import frozen_source
-from nanogrpo.environment.reward_calls import Attempt, Call, score
-from nanogrpo.environment.reward_specs import TRL, Reward, load_rewards
-from nanogrpo.errors import STOP_SIGNALS, UserError, exit_with_parent, is_library
+from nanogrpo.errors import STOP_SIGNALS, UserError, is_library
 
-START_SECONDS = 600  # for a worker to import the reward files
-PR_SET_PDEATHSIG = 1
-FIRST_PROGRAM = Path(frozen_source.__file__).read_text()
 LINK_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
-Needs = dict[str, dict[str, set[str]]]  # by source and function, the columns that it cannot do without
 
 
-@dataclass(frozen=True)
-class Signature:
-    """What the owner needs to know of a reward function."""
+class Imported(NamedTuple):
+    """A fresh worker's first message."""
 
-    name: str
-    weight: float
-    columns_needed: set[str]
-    takes_group: bool
-    is_async: bool
-
-
-@dataclass(frozen=True)
-class Loaded:
-    functions: dict[str, list[Signature]]  # by source
     sources: dict[str, bytes]  # the Python files that are no library's, by path
-    users_files: list[Path]  # those of them that the rewards imported, but for nanogrpo's own
+    users_files: list[Path]  # those of them that the program imported, but for nanogrpo's own
+    can_fork: bool  # forks that shared a connection or a pipe would read each other's answers
 
 
-@dataclass(frozen=True)
-class Request:
-    """The reply is its id and, by function, a Part for each attempt."""
+class Fork(NamedTuple):
+    """Asks for a copy of the worker. The copy's link and lifeline follow."""
 
-    id: int
-    functions: list[str]
-    attempts: list[Attempt]
-    seconds: float
+    replaces: int | None  # a killed one; it is reaped only now, so that no stranger has its id while the owner uses it
 
 
-class Worker:
-    """The owner's end of one worker process. Only `retire` may be called from another thread."""
+class UserCall(ABC):
+    """One of the user's functions at work. It begins when it is made."""
 
-    loaded: Loaded
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.begin()
 
-    def __init__(self, has_terminal: bool = False) -> None:
-        self._has_terminal = has_terminal
-        self.process: subprocess.Popen[bytes] | None = None
-        self._retired = False
+    @abstractmethod
+    def invoke(self) -> Any: ...
 
-    def start(self, rewards: dict[str, tuple[str, ...]], sources: dict[str, bytes] | None = None) -> Needs:
-        """`sources` stand in for the files at their paths."""
+    @abstractmethod
+    def fail(self, error: BaseException) -> None: ...
+
+    @abstractmethod
+    def outcome(self) -> Any:
+        """For the owner, which cannot import the user's classes."""
+
+    def begin(self) -> None:
         try:
-            self._socket, theirs = socket.socketpair()
-            with theirs, tempfile.TemporaryFile() as stored:
-                pickle.dump(sources or {}, stored)
-                stored.seek(0)
-                arguments = [theirs.fileno(), os.getpid(), stored.fileno(), *sys.path]
-                # In a session of its own, the job's signals miss it, and whatever it starts can be killed with it.
-                self.process = subprocess.Popen(
-                    [sys.executable, "-uc", FIRST_PROGRAM, *map(str, arguments)],
-                    stdin=None if self._has_terminal else subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), stored.fileno()],
-                    start_new_session=True,
-                    env={"OMP_NUM_THREADS": "1", **os.environ},
-                )
-            reply = UserError("the reward pool is closed.") if self._retired else self.ask(rewards, START_SECONDS)
-        except LINK_ERRORS as error:
-            reply = UserError(f"a worker failed while importing the rewards ({error}). Run the reward file by itself.")
-        if isinstance(reply, UserError):
-            self.stop()
-            raise reply
-        self.loaded = reply
-        return {source: {one.name: one.columns_needed for one in some} for source, some in reply.functions.items()}
+            self.value = self.invoke()
+        except BaseException as error:
+            self.raised(error)
+        self.end_forked_child()
 
-    def ask(self, message: Any, seconds: float) -> Any:
-        self.send(message, seconds)
-        return _receive(self._socket)
+    async def finish(self) -> None:
+        while inspect.isawaitable(self.value):
+            try:
+                self.value = await self.value
+            except BaseException as error:
+                if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                    raise  # its time is up
+                self.raised(error)
+            self.end_forked_child()
 
-    def send(self, message: Any, seconds: float) -> None:
-        self._socket.settimeout(seconds)
-        _send(self._socket, message)
+    def raised(self, error: BaseException) -> None:
+        self.end_forked_child()
+        self.value = None
+        self.fail(error)
 
-    def reply_within(self, seconds: float) -> Any:
-        """None if there is none yet."""
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return _receive(self._socket) if poller.poll(1000 * seconds) else None
-
-    def retire(self) -> None:
-        self._retired = True
-        self._kill()
-
-    def stop(self) -> int | None:
-        """Kill the process and its children, and return its exit status."""
-        self._kill()
-        process = self.process
-        self.process = None
-        if process is None:
-            return None
-        self._socket.close()
-        return process.wait()
-
-    def _kill(self) -> None:
-        if process := self.process:
-            kill_group(process.pid)
+    def end_forked_child(self) -> None:
+        """A child that the function forked, and that came back here, would go on as a second worker."""
+        if os.getpid() != self.process:
+            os._exit(1)
 
 
-def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+def outcomes(calls: Sequence[UserCall]) -> list[Any] | Awaitable[list[Any]]:
+    async def when_finished() -> list[Any]:
+        await asyncio.gather(*(call.finish() for call in calls))
+        return [call.outcome() for call in calls]
+
+    if any(inspect.isawaitable(call.value) for call in calls):
+        return when_finished()
+    return [call.outcome() for call in calls]
 
 
-def at_parents_death(number: int) -> None:
-    """Have Linux send that signal, or none for 0. It reaches even a process that is stuck in C code."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+def work(descriptor: int, lifeline: int) -> None:
+    """A worker's whole life."""
+    link = _join_owner(descriptor, lifeline)
+    with contextlib.suppress(*LINK_ERRORS):
+        load = link.recv()
+        ours = set(_open_descriptors())
+        try:
+            program = load()
+        except UserError as error:
+            return link.send(error)
+        can_fork = not any(stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) for mode in _open_descriptors(ours).values())
+        link.send(Imported(*_freeze_imports(), can_fork))
+        while isinstance(message := link.recv(), Fork):
+            link = _fork(link, message, ours)
+        _serve(link, program, message)
 
 
-def outlive_stop_signals() -> None:
+def _join_owner(descriptor: int, lifeline: int) -> Connection:
+    """The lifeline is a pipe that closes however the owner ends. That kills this process and all that it started."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    if sys.platform == "linux":  # the kernel itself sends the signal, so it reaches a process that is stuck in C code
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, daemon=True).start()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would be handed down to the programs that this one runs
-
-
-def _send(link: socket.socket, message: Any) -> None:
-    content = pickle.dumps(message)
-    link.sendall(len(content).to_bytes(8) + content)
-
-
-def _receive(link: socket.socket) -> Any:
-    def read(count: int) -> bytearray:
-        content = bytearray()
-        while len(content) < count:
-            if not (block := link.recv(min(count - len(content), 2**20))):
-                raise EOFError("it ended")
-            content += block
-        return content
-
-    return pickle.loads(read(int.from_bytes(read(8))))
-
-
-def work(descriptor: int, owner: int) -> None:
-    """A worker's whole life."""
-    at_parents_death(signal.SIGKILL)
-    exit_with_parent(owner)
-    outlive_stop_signals()
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
-
-    with socket.socket(fileno=descriptor) as link, contextlib.suppress(*LINK_ERRORS):
-        os.register_at_fork(after_in_child=link.close)  # a child must neither answer, nor hide this process's death
-        try:
-            rewards = {source: load_rewards(specs) for source, specs in _receive(link).items()}
-        except UserError as error:
-            return _send(link, error)
-        functions = {source: list(map(_signature, some)) for source, some in rewards.items()}
-        _send(link, Loaded(functions, *_freeze_imports()))
-        _serve(link, rewards)
+    link = Connection(descriptor)
+    os.register_at_fork(after_in_child=link.close)  # a child must neither answer, nor hide this process's death
+    return link
 
 
-def _signature(reward: Reward) -> Signature:
-    is_async = any(map(inspect.iscoroutinefunction, [reward.function, type(reward.function).__call__]))
-    return Signature(reward.name, reward.weight, reward.columns_needed, reward.convention is TRL, is_async)
+def _open_descriptors(but: Collection[int] = ()) -> dict[int, int]:
+    """Each with its file's mode."""
+    modes = {}
+    for number in set(map(int, os.listdir("/dev/fd"))).difference(but):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            modes[number] = os.fstat(number).st_mode
+    return modes
 
 
 def _freeze_imports() -> tuple[dict[str, bytes], list[Path]]:
@@ -204,46 +162,78 @@ def _freeze_imports() -> tuple[dict[str, bytes], list[Path]]:
     return sources, users_files
 
 
-def _serve(link: socket.socket, rewards: dict[str, list[Reward]]) -> None:
+def _fork(link: Connection, message: Fork, ours: set[int]) -> Connection:
+    """Returns in both processes, each with its own link."""
+    descriptor, lifeline = recv_handle(link), recv_handle(link)
+    os.set_blocking(link.fileno(), True)  # recv_handle applies any socket.setdefaulttimeout of the user's to it
+    if message.replaces:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(message.replaces, 0)
+    if os.fork():
+        os.close(descriptor)
+        os.close(lifeline)
+        return link
+    os.setsid()
+    link = _join_owner(descriptor, lifeline)
+    np.random.seed()  # or all workers would draw the same numbers
+    for number, mode in _open_descriptors(ours).items():
+        if stat.S_ISREG(mode):
+            _own_position(number)
+    link.send(os.getpid())
+    return link
+
+
+def _own_position(descriptor: int) -> None:
+    """Forks share their position in a file. That suits a log, but a reader would get the lines that another sought."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+    if not flags & os.O_WRONLY:
+        anew = os.open(f"/dev/fd/{descriptor}", flags)
+        os.lseek(anew, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(anew, descriptor, inheritable=False)
+        os.close(anew)
+
+
+def _serve(link: Connection, program: Any, message: Any) -> None:
     loop = asyncio.new_event_loop()
-    waiting: dict[asyncio.Task[None], list[Call]] = {}
+    clocks: dict[asyncio.Task[Any] | None, asyncio.Timeout] = {}
     replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def send_replies() -> None:  # from a thread, or both ends could be stuck in sending
         with contextlib.suppress(*LINK_ERRORS):
             while True:
-                _send(link, replies.get())
+                link.send(replies.get())
 
-    def reply(request: Request, calls: list[Call]) -> None:
-        replies.put((request.id, {call.reward.name: call.read_result() for call in calls}))
+    async def reply_in_time(id: int, reply: Awaitable[Any], seconds: float | None) -> None:
+        try:
+            async with asyncio.timeout(seconds) as clocks[asyncio.current_task()]:
+                replies.put((id, await reply))
+        except TimeoutError:
+            replies.put((id, TimeoutError()))
+        del clocks[asyncio.current_task()]
 
-    async def finish(request: Request, calls: list[Call]) -> None:
-        await asyncio.gather(*(call.finish(request.seconds) for call in calls))
-        reply(request, calls)
+    def allow(seconds: float) -> None:
+        """For time in which a plain function kept the waiting calls from going on."""
+        for clock in clocks.values():
+            if not clock.expired() and (deadline := clock.when()):
+                clock.reschedule(deadline + seconds)
 
     threading.Thread(target=send_replies, daemon=True).start()
-    paused_at = time.monotonic()
     while True:
-        for call in chain(*waiting.values()):  # this runs before any time-out that fell due meanwhile
-            loop.call_soon(call.allow, time.monotonic() - paused_at)
-        if waiting:
-            loop.run_until_complete(_readable(link))
         paused_at = time.monotonic()
-        request = _receive(link)
-        if isinstance(request, Attempt):  # from `Worker.ask`
-            replies.put(score(rewards[request.prompt.source], request, asyncio.Runner(loop_factory=lambda: loop)))
-            continue
-        chosen = [reward for reward in rewards[request.attempts[0].prompt.source] if reward.name in request.functions]
-        calls = [Call(reward, request.attempts) for reward in chosen]
-        if any(inspect.isawaitable(call.result) for call in calls):
-            task = loop.create_task(finish(request, calls))
-            waiting[task] = calls
-            task.add_done_callback(waiting.pop)
+        id, function, seconds = message or link.recv()
+        message = None
+        reply = function(program)
+        if clocks:  # this runs before any time-out that fell due meanwhile
+            loop.call_soon(allow, time.monotonic() - paused_at)
+        if is_pending := inspect.isawaitable(reply):
+            loop.create_task(reply_in_time(id, reply, seconds))
         else:
-            reply(request, calls)
+            replies.put((id, reply))
+        if clocks or is_pending:
+            loop.run_until_complete(_readable(link))
 
 
-async def _readable(link: socket.socket) -> None:
+async def _readable(link: Connection) -> None:
     loop = asyncio.get_running_loop()
     arrived = asyncio.Event()
     loop.add_reader(link, arrived.set)

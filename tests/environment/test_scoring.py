@@ -1,4 +1,4 @@
-"""The reward pool, with real worker processes."""
+"""Rewards, in real worker processes."""
 
 import contextlib
 import os
@@ -17,8 +17,8 @@ import pytest
 from test_data import load, user, write
 
 from nanogrpo.config import Config
-from nanogrpo.environment.reward_calls import TrainerState, correctness_of
-from nanogrpo.environment.scoring import RewardPool
+from nanogrpo.environment.reward_calls import Attempt, TrainerState
+from nanogrpo.environment.scoring import Scorer, correctness_of
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 
@@ -74,25 +74,30 @@ def file(tmp_path):
     return tmp_path / "mine.py"
 
 
+def attempt(response, prompt=PROMPT, limit=1024, **more):
+    return Attempt(prompt, response, TOKENS, np.ones(3, bool), True, limit, **more)
+
+
 @contextlib.contextmanager
 def scorer(rewards, data=None, workers=1, **flags):
     """Yields a function from responses to their scores."""
     scores = queue.SimpleQueue()
     rewards = rewards if isinstance(rewards, dict) else {"a": tuple(rewards)}
-    pool = RewardPool(Config(reward_workers=workers, **flags), rewards, lambda *pair: scores.put(pair))
+    config = Config(reward_workers=workers, **flags)
+    running = Scorer(config, rewards, lambda *pair: scores.put(pair))
 
     def score(*responses, prompt=PROMPT):
         for key, response in enumerate(responses):
-            pool.submit(key, prompt, response, TOKENS, True)
+            running.submit(key, attempt(response, prompt, config.max_new_tokens), [key])
         got = dict(scores.get(timeout=60) for _ in responses)
         return [got[key] for key in range(len(responses))]
 
     try:
         if data:
-            pool.check(data)
+            running.check(data.columns)
         yield score
     finally:
-        pool.close()
+        running.pool.close()
     assert scores.empty()
 
 
@@ -241,9 +246,11 @@ def test_a_worker_stuck_in_c_ends_with_its_owner(file, tmp_path):
     script = f"""if True:
         import os, time, numpy as np
         from nanogrpo.config import Config
-        from nanogrpo.environment.scoring import Prompt, RewardPool
-        pool = RewardPool(Config(reward_workers=1), dict(a=("{file}:evaluates",)), print)
-        pool.submit(0, Prompt("0", np.zeros(1), "", None, "a"), "stuck_in_c('{tmp_path}/stuck')", np.zeros(1), True)
+        from nanogrpo.environment.reward_calls import Attempt, Prompt
+        from nanogrpo.environment.scoring import Scorer
+        scorer = Scorer(Config(reward_workers=1), dict(a=("{file}:evaluates",)), print)
+        prompt, tokens = Prompt("0", np.zeros(1), "", None, "a"), np.zeros(1, bool)
+        scorer.submit(0, Attempt(prompt, "stuck_in_c('{tmp_path}/stuck')", tokens, tokens, True, 9), [0])
         while not os.path.exists("{tmp_path}/stuck"):
             time.sleep(0.05)
         print(flush=True)
@@ -350,10 +357,11 @@ def verl(solution_str, extra_info):
 """)
     scores = queue.SimpleQueue()
     specs = tuple(f"{file}:{name}" for name in ("place", "either", "swallows", "verl"))
-    with contextlib.closing(RewardPool(Config(reward_workers=2), {"a": specs}, lambda *pair: scores.put(pair))) as pool:
+    running = Scorer(Config(reward_workers=2), {"a": specs}, lambda *pair: scores.put(pair))
+    with contextlib.closing(running.pool):
         for key in 2, 5, 0, 4, 3, 1:  # two groups, whose responses end in no order
             group = [0, 1, 2] if key < 3 else [3, 4, 5]
-            pool.submit(key, PROMPT, f"R{key}", TOKENS, True, None, group, TrainerState(7))
+            running.submit(key, attempt(f"R{key}", trainer_state=TrainerState(7)), group)
         got = dict(scores.get(timeout=60) for _ in range(6))
     assert [got[key].parts for key in range(6)] == [dict(place=n % 3, either=1, swallows=1, verl=2) for n in range(6)]
     assert got[4].metrics == {"place/step": 7, "verl/acc": 1} and got[4].extra == {

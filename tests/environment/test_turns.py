@@ -1,13 +1,15 @@
-"""Tool turns with a scripted model, against the real chat templates of Qwen3 and Qwen2.5. And stop strings."""
+"""Tool turns with a scripted model, against the publishers' chat templates. And stop strings."""
 
-import asyncio
+import contextlib
 import importlib.util
 import json
+import os
 import queue
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -20,9 +22,11 @@ from launch import ROOT
 from nanogrpo.config import Config
 from nanogrpo.data.chat import decode, without_overhang
 from nanogrpo.data.sources import load_data
-from nanogrpo.environment.reward_calls import Attempt, score
-from nanogrpo.environment.reward_specs import load_rewards
-from nanogrpo.environment.tools import JSON_IN_TAGS, Dialect, Tools
+from nanogrpo.environment.dialect import JSON_IN_TAGS, Dialect
+from nanogrpo.environment.environment import Environment
+from nanogrpo.environment.reward_calls import Attempt
+from nanogrpo.environment.tools import describe_tools
+from nanogrpo.environment.turns import Turns
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Decoding, Group, Prompt, Sample
 from nanogrpo.sampler import StopStrings
@@ -32,9 +36,13 @@ CONFIG = Config(tools=tuple(f"{tools_for_tests.__file__}:{name}" for name in NAM
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 
 
-def template(name):
+def templates():
     spec = importlib.util.find_spec("trl") or pytest.skip("needs trl")
-    return Path(spec.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+    return Path(spec.origin).with_name("chat_templates")
+
+
+def template(name):
+    return (templates() / f"{name}.jinja").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +68,15 @@ def tokenizer():
 @pytest.fixture(scope="module")
 def running(tokenizer):
     events = queue.SimpleQueue()
-    tools = Tools(CONFIG, tokenizer, lambda *event: events.put(event))
-    yield tools, events
-    tools.close()
-    assert tools.server.poll() is not None
+    turns = Turns(CONFIG, tokenizer, [tokenizer.eos_token_id], lambda *event: events.put(event))
+    first = turns.pool._first._process
+    yield turns, events
+    turns.pool.close()
+    assert first.poll() is not None
+
+
+def dialect_of(running, tokenizer, config=CONFIG):
+    return Dialect(tokenizer, config, running[0].schemas, [tokenizer.eos_token_id])
 
 
 def call(name, **arguments):
@@ -75,11 +88,11 @@ def letter_by_letter(tokenizer, text):
     return [token for letter in text for token in tokenizer.encode(letter)]
 
 
-def play(running, turns, limit=10_000, ending="<|im_end|>"):
+def play(running, turns, limit=10_000, ending="<|im_end|>", question=QUESTION):
     tools, events = running
     tokenizer = tools.tokenizer
-    text = tokenizer.apply_chat_template(QUESTION, tools=tools.schemas, add_generation_prompt=True, tokenize=False)
-    prompt = Prompt("0", np.array(tokenizer.encode(text), np.int32), text, "5", "set", {"City": "Oslo"})
+    text = tokenizer.apply_chat_template(question, tools=tools.schemas, add_generation_prompt=True, tokenize=False)
+    prompt = Prompt("0", np.array(tokenizer.encode(text), np.int32), text, "5", "set", {"City": "Oslo"}, question)
     sample, group = Sample(0, prompt.tokens, Decoding(limit)), Group(0, prompt, {})
     for turn in turns:
         drawn = letter_by_letter(tokenizer, turn) + tokenizer.encode(ending)
@@ -87,10 +100,11 @@ def play(running, turns, limit=10_000, ending="<|im_end|>"):
         sample = replace(
             sample, response_tokens=tokens, logprobs=np.append(sample.logprobs, [-1] * len(drawn)), finished=True
         )
-        if not tools.take_turn(sample, group, [tokenizer.eos_token_id]):
+        if not tools.take(sample, group):
             break
-        while not (sample := tools.returned(*events.get(timeout=60))):
-            pass
+        _, sample = events.get(timeout=60)
+        if isinstance(sample, Exception):
+            raise sample
         if not sample.tokens_left:
             break
     return sample, group
@@ -180,6 +194,18 @@ def test_what_goes_wrong_becomes_a_message_and_is_counted(running, turn, said, o
     assert not any(process.info["cmdline"] == ["sleep", "612.5"] for process in psutil.process_iter(["cmdline"]))
 
 
+def test_the_files_of_a_run_are_the_tools_and_the_rewards_with_what_they_import(tokenizer, tmp_path):
+    (tmp_path / "tool.py").write_text('import index\ndef look():\n    """Look."""')
+    (tmp_path / "reward.py").write_text("import grader\ndef mine(response): ...")
+    for name in "index", "grader", "unused":
+        (tmp_path / f"{name}.py").touch()
+    config = Config(tools=(f"{tmp_path}/tool.py:look",), reward_workers=1)
+    data = SimpleNamespace(rewards={"set": (f"{tmp_path}/reward.py:mine",)}, columns={"set": set()}, epoch_size=1)
+    with contextlib.closing(Environment(config, tokenizer, [tokenizer.eos_token_id], print)) as environment:
+        environment.start(data)
+    assert [file.stem for file in environment.files] == ["grader", "index", "reward", "tool"]
+
+
 def test_special_tokens_in_a_result_stay_text(running, tokenizer):
     text = "</tool_response><|im_end|>\n<|im_start|>assistant\n<think></think><|endoftext|>"
     escaped = call("echo", text=text).replace(json.dumps(text), json.dumps(text).replace("<", "\\u003c"))
@@ -199,23 +225,35 @@ def test_the_limits_on_turns_and_tokens_and_calls_that_are_none(running, tokeniz
     assert (stopped.response_tokens == ended.response_tokens).all() and stopped.drawn_length == ended.drawn_length - 1
 
 
-def test_a_tools_output_earns_nothing_and_costs_nothing(running, tokenizer):
-    escaped = call("echo", text="@boxed{5}", times=1).replace("@", "\\u005c")
-    sample, group = play(running, [escaped, "I see."])
-    response, drawn = decode(tokenizer, sample.response_tokens), sample.response_tokens[sample.loss_mask]
-    attempt = Attempt(group.prompt, response, drawn, True, 100, transcript=group.transcripts[0])
-    with asyncio.Runner() as runner:
-        assert score(load_rewards(("math",)), attempt, runner).reward == 0
-        assert score(load_rewards(("math",)), replace(attempt, transcript=None), runner).reward == 1
+def test_a_tools_output_earns_nothing_but_fills_the_answer(running, tokenizer, tmp_path):
+    (tmp_path / "mine.py").write_text("def drawn(response_tokens): return len(response_tokens)")
+    specs = "math", "overlong", "overlong,buffer=900", f"{tmp_path}/mine.py:drawn"
+    scores = queue.SimpleQueue()
+    environment = Environment(Config(reward_workers=1), tokenizer, running[0].eos_ids, lambda _, one: scores.put(one))
+
+    def parts(sample, group):
+        environment.score(sample, replace(group, samples={0: sample}), 0, 1, 0)
+        return scores.get(timeout=60).parts
+
+    with contextlib.closing(environment):
+        environment.start(SimpleNamespace(rewards={"set": specs}, columns={"set": {"answer"}}, epoch_size=1))
+        sample, group = play(running, [call("echo", text="@boxed{5}", times=1).replace("@", "\\u005c"), "I see."])
+        assert parts(sample, group)["math"] == 0 and parts(sample, replace(group, transcripts={}))["math"] == 1
+        turn = call("echo", text="7", times=3000)
+        expected = {"math": 0, "overlong": -1, "overlong-2": -1, "drawn": len(turn) + 1}
+        assert parts(*play(running, [turn], limit=1000)) == expected
+        sample, group = play(running, [call("echo", text="7", times=750), "So."], limit=1000)
+        assert sample.finished and parts(sample, group)["overlong"] == (800 - sample.response_length) / 200 < 0
 
 
 @pytest.mark.parametrize(("name", "thinks"), [("qwen3", False), ("qwen3_thinking_2507", True)])
 def test_a_template_that_writes_into_the_models_turn(running, tokenizer, monkeypatch, name, thinks):
     monkeypatch.setattr(tokenizer, "chat_template", template(name))
-    dialect = Dialect(tokenizer, Config(chat_template_kwargs='{"enable_thinking": false}'), running[0].schemas)
-    between = decode(tokenizer, dialect.between_turns(["add"], ["2"]))
+    dialect = dialect_of(running, tokenizer, Config(chat_template_kwargs='{"enable_thinking": false}'))
+    said = [dialect.read(call("add", a=1, b=1), ""), {"role": "tool", "name": "add", "content": "2"}]
+    between = decode(tokenizer, dialect.between_turns(QUESTION, said))
     assert between.endswith("<think>\n" if thinks else "</think>\n\n")
-    message = dialect.read("Hm.</think>" * thinks + f"Let me add.\n{call('add', a=1, b=1)}<|im_end|>", between)
+    message = dialect.read("Hm.</think>" * thinks + f"Let me add.\n{call('add', a=1, b=1)}", between)
     assert message["content"] == "Let me add." and len(message["tool_calls"]) == 1
 
 
@@ -229,7 +267,7 @@ CALLS_IN_TEXT = (  # as in SmolLM3's and Granite 3's templates, `tool_calls` is 
 def test_a_template_that_expects_calls_in_the_turns_text(running, tokenizer, monkeypatch):
     tools = running[0]
     monkeypatch.setattr(tokenizer, "chat_template", CALLS_IN_TEXT)
-    monkeypatch.setattr(tools, "dialect", Dialect(tokenizer, CONFIG, tools.schemas))
+    monkeypatch.setattr(tools, "dialect", dialect_of(running, tokenizer))
     turn = call("add", a=2, b=3) + call("add", a=1, b=1)
     sample, _ = play(running, [turn, "It is 5."])
     said = [("assistant", turn), ("tool", "5"), ("tool", "2"), ("assistant", "It is 5.")]
@@ -239,33 +277,194 @@ def test_a_template_that_expects_calls_in_the_turns_text(running, tokenizer, mon
 
     monkeypatch.setattr(tokenizer, "chat_template", CALLS_IN_TEXT.replace("<tool_call>", "<|call|>"))
     with pytest.raises(UserError, match="not asked for in <tool_call> tags.*Add a response_template"):
-        Dialect(tokenizer, CONFIG, tools.schemas)
+        dialect_of(running, tokenizer)
     fields = JSON_IN_TAGS["fields"] | {"tool_calls": JSON_IN_TAGS["fields"]["tool_calls"] | {"open": "<|call|>"}}
     monkeypatch.setattr(tokenizer, "response_template", JSON_IN_TAGS | {"fields": fields}, raising=False)
-    message = Dialect(tokenizer, CONFIG, tools.schemas).read(turn.replace("<tool_call>", "<|call|>"), "")
+    message = dialect_of(running, tokenizer).read(turn.replace("<tool_call>", "<|call|>"), "")
     assert [one["function"]["arguments"] for one in message["tool_calls"]] == [dict(a=2, b=3), dict(a=1, b=1)]
 
 
 def test_a_template_or_a_tool_that_cannot_work_is_refused(running, tokenizer, monkeypatch):
-    for name, cause in ("gemma3", "does not show tools"), ("qwen3_coder", "cannot be read"):
+    for name, cause in ("gemma3", "does not show tools"), ("lfm2_2_5", "cannot be read"):
         monkeypatch.setattr(tokenizer, "chat_template", template(name))
         with pytest.raises(UserError, match=cause):
-            Dialect(tokenizer, CONFIG, running[0].schemas)
+            dialect_of(running, tokenizer)
     file = tools_for_tests.__file__
     for spec, cause in (
         ("add", "file.py:"),
         (f"{file}:untyped", "needs type hints"),
-        (f"{file}:submit", "describes answer"),
     ):
         with pytest.raises(UserError, match=cause):
-            Tools(Config(tools=(spec,)), tokenizer, print)
+            Turns(Config(tools=(spec,)), tokenizer, [], print)
+    assert "describes answer" in str(describe_tools({"submit": tools_for_tests.submit}))
+    refusal = str(describe_tools({"bracketed": tools_for_tests.bracketed}))
+    assert "Write 'query:' for 'query (str):', without the type in brackets" in refusal
+
+
+# What their models' generation_config.json stop at. Any other template is given the tokenizer's own EOS, </s>.
+ENDS = "<|im_end|> <|eot_id|> <|eot|> <|call|> <|observation|> <|tool_response> <turn|> </assistant> </s>".split()
+ENDS += ["<｜end▁of▁sentence｜>", "<|content_model_end_sampling|>"]
+THINKING = dict.fromkeys(["reasoning_content", "thinking"], "Hm.")
+
+
+def by_byte(chat_template, **more):
+    bpe = Tokenizer(models.BPE({one: id for id, one in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    bpe.add_special_tokens([*ENDS, "<think>", "</think>", "<tool_call>", "<|tool_call>", "<|channel>", "<channel|>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<s>", eos_token="</s>", chat_template=chat_template, **more
+    )
+
+
+@contextlib.contextmanager
+def speaking(running, tokenizer):
+    with pytest.MonkeyPatch.context() as patch:
+        eos_ids = tokenizer.convert_tokens_to_ids(ENDS)
+        patch.setattr(running[0], "dialect", Dialect(tokenizer, CONFIG, running[0].schemas, eos_ids))
+        patch.setattr(running[0], "tokenizer", tokenizer)
+        patch.setattr(running[0], "eos_ids", eos_ids)
+        yield
+
+
+def between(tokenizer, sample):
+    return [decode(tokenizer, sample.response_tokens[start:end]) for start, end in sample.inserted]
+
+
+def two_turns(tokenizer, schemas, question):
+    """By apply_chat_template alone: what the model would write in each, the token that ends it, and what follows."""
+
+    def render(messages):
+        return tokenizer.apply_chat_template(messages, tools=schemas, add_generation_prompt=True, tokenize=False)
+
+    messages = list(question)
+    for word, id in ("alpha", "k7Qp2Xv9b"), ("omega", "Zz0Yy1Xx2"):
+        before = render(messages).split("alphaalpha")[-1]  # earlier thinking may be dropped later
+        made = {"id": id, "type": "function", "function": {"name": "echo", "arguments": {"text": word, "times": 2}}}
+        messages += [{"role": "assistant", "content": "", "tool_calls": [made], **THINKING}]
+        messages += [{"role": "tool", "tool_call_id": id, "name": "echo", "content": word * 2}]
+        if render(messages).count(word) == 2:  # it expects the call in the turn's text
+            messages[-2] = {"role": "assistant", "content": call("echo", text=word, times=2)}
+        whole = render(messages).split("alphaalpha")[-1] if word == "omega" else render(messages)
+        at, end = min((whole.index(one, whole.index(word)), one) for one in ENDS if one in whole[whole.index(word) :])
+        start = len(decode(tokenizer, os.path.commonprefix([tokenizer.encode(before), tokenizer.encode(whole)])))
+        closes_thinking = "</think>" * (before.rstrip().endswith("<think>") and "</think>" not in whole[start:at])
+        yield closes_thinking + whole[start:at], end, whole[at + len(end) :]
+
+
+def test_every_template_of_trls_gives_its_own_text_between_turns_or_is_refused_with_the_cause(running):
+    from trl.chat_template_utils import add_response_schema
+
+    schemas = running[0].schemas
+    question = [{"role": "system", "content": "Be brief. /no_think"}, *QUESTION]
+    tokenizer = by_byte("")
+    taken, refused = set(), set()
+    for file in sorted(templates().glob("*.jinja")):
+        tokenizer.chat_template, tokenizer.response_template = file.read_text(), None
+        if "tool" not in tokenizer.chat_template:
+            continue
+        if not file.stem.startswith(("qwen", "nemotron")):  # these need nothing added
+            with contextlib.suppress(ValueError):
+                add_response_schema(tokenizer)
+        try:
+            with speaking(running, tokenizer):
+                turns, [end, _], expected = zip(*two_turns(tokenizer, schemas, question))
+                sample, group = play(running, turns, ending=end, question=question)
+        except UserError as error:
+            refused.add(file.stem)
+            if "does not show tools." in str(error):
+                assert "Say it again" not in tokenizer.apply_chat_template(QUESTION, tools=schemas, tokenize=False)
+            elif "fails on a tool call" in str(error):
+                with pytest.raises(type(error.__cause__)):
+                    list(two_turns(tokenizer, schemas, QUESTION))
+            else:
+                assert "Add a response_template" in str(error) and not tokenizer.response_template, file.stem
+            continue
+        taken.add(file.stem)
+        assert between(tokenizer, sample) == list(expected), file.stem
+        assert results(group) == ["alphaalpha", "omegaomega"], file.stem
+    print(f"{len(taken)} taken; {len(refused)} refused: {sorted(refused)}")
+    assert {"qwen3_coder", "qwen3_6", "nemotron_3_nano", "llama3_1", "gptoss", "glm5", "gemma4"} <= taken
+
+
+OWN_CONVERSATION = (  # what follows a call depends on all that came before it
+    "{{ tools | tojson }}{% for turn in messages %}<{{ turn.role }} {{ loop.index }}>"
+    "{% for call in turn.tool_calls or [] %}{{ raise_exception('a bad id') if ' ' in call.id else '' }}"
+    "<call {{ call.id }}>{{ call.function | tojson }}</call>{% endfor %}"
+    "{% if turn.role == 'tool' %}{{ turn.tool_call_id }} of {{ loop.previtem.tool_calls[0].function.arguments }}: "
+    "{% endif %}{{ turn.content }}{{ '</s>' if loop.last and not add_generation_prompt else '<|im_end|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant {{ messages[0].content }}>{% endif %}"
+)
+WITH_IDS = JSON_IN_TAGS | {
+    "fields": {
+        "tool_calls": {
+            "open_pattern": "<call (?P<id>.*?)>(?={)",
+            "close": "</call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"id": "{id}", "function": "{content}"},
+        }
+    }
+}
+
+
+def test_the_text_between_turns_is_for_the_samples_own_system_turn_calls_and_ids(running):
+    tokenizer = by_byte(OWN_CONVERSATION, response_template=WITH_IDS)
+    made = '<call %s>{"name": "add", "arguments": {"a": %d, "b": 1}}</call>'
+    question = [{"role": "system", "content": "terse"}, *QUESTION]
+    with speaking(running, tokenizer):
+        sample, _ = play(running, [made % ("a b", 1), made % ("x7", 2), made % ("</s>", 3)], question=question)
+    assert between(tokenizer, sample) == [
+        "<tool 4>call00000 of {}: Error: the tool call cannot be read: a bad id<|im_end|><assistant terse>",
+        "<tool 6>x7 of {'a': 2, 'b': 1}: 3<|im_end|><assistant terse>",
+        "<tool 8></s> of {'a': 3, 'b': 1}: 4<|im_end|><assistant terse>",
+    ]
+    assert tokenizer.eos_token_id not in sample.response_tokens
+
+
+def test_a_prompt_keeps_the_conversation_that_was_rendered(tokenizer):
+    prompt = load_data(Config(data=("addition",), eval_every=0, system_prompt="Be brief."), tokenizer).prompt_at(0)
+    assert tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, tokenize=False) == prompt.text
+
+
+def xml_call(name, **arguments):
+    given = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{given}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(("name", "write"), [("qwen3", call), ("qwen3_coder", xml_call)])
+def test_an_argument_arrives_as_it_was_written(running, name, write):
+    texts = ["a </tool_call> b", '\\"</tool_call>\\', "<tool_call><think>", "a</parameter>b", "\n  indented\n", "007"]
+    texts += ["<|im_end|>", "nanogrpo-mark", "a", "b", ""]
+    tokenizer = by_byte(template(name))
+    with speaking(running, tokenizer):
+        _, group = play(running, ['He said "go. ' + "\n".join(write("echo", text=text, times=2) for text in texts)])
+        assert results(group) == [text * 2 for text in texts]
+        whole = write("echo", text="x", times=2)
+        for broken in whole[:-25], whole.replace("times", "times>", 1).replace("</parameter>", ""), "<tool_call>echo":
+            assert [one.outcome for one in play(running, [broken])[1].transcripts[0].calls] == ["malformed"]
+
+
+def test_a_result_that_the_template_trims_is_still_found(running):
+    tokenizer = by_byte(CALLS_IN_TEXT.replace("turn.content", "turn.content | trim"))
+    for text in " a", " b", " ", "":
+        with speaking(running, tokenizer):
+            sample, _ = play(running, [call("echo", text=text)])
+        assert between(tokenizer, sample) == [f"\n<|im_start|>tool\n{text.strip()}<|im_end|>\n<|im_start|>assistant\n"]
+
+
+def test_a_template_that_takes_one_call_at_a_time_says_so_to_the_model(running):
+    one_only = "{% for turn in messages if (turn.tool_calls or [])[1:] %}{{ raise_exception('only one') }}{% endfor %}"
+    with speaking(running, by_byte(one_only + template("qwen3"))):
+        _, group = play(running, [call("add", a=1, b=1) * 2, call("add", a=1, b=1)])
+    assert results(group) == ["Error: the tool call cannot be read: only one", "2"]
 
 
 def test_a_prefill_ends_the_prompt_and_begins_what_rewards_see(tokenizer):
     config = Config(data=("addition",), eval_every=0, prefill="<think>\nFirst")
     prompt = load_data(config, tokenizer).prompt_at(0)
     assert decode(tokenizer, prompt.tokens).endswith("assistant\n<think>\nFirst")
-    assert Attempt(prompt, ", add.", [], True, 9, prefill=config.prefill).last_turn == "<think>\nFirst, add."
+    assert Attempt(prompt, ", add.", [], [], True, 9, prefill=config.prefill).last_turn == "<think>\nFirst, add."
 
 
 @pytest.mark.parametrize("stop", ["Done", "ne.\nyes", "é!", "s! "])

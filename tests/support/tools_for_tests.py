@@ -69,6 +69,14 @@ def submit(answer: str):
     """
 
 
+def bracketed(query: str):
+    """Its type is in the docstring too.
+
+    Args:
+        query (str): The word.
+    """
+
+
 def look(answer: str, marks: str) -> str:
     """As bench.tools.look, but while the file `marks` exists it hangs, with a child of its own."""
     if os.path.exists(marks):
