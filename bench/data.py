@@ -22,7 +22,8 @@ import psutil
 from nanogrpo.config import Config
 from nanogrpo.data.readers import MAX_ROW_CHARS
 from nanogrpo.data.sources import load_data
-from nanogrpo.environment.scoring import RewardPool
+from nanogrpo.environment.reward_calls import Attempt
+from nanogrpo.environment.scoring import Scorer
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 
@@ -95,14 +96,15 @@ def loading(model: str, folder: Path) -> None:
 
 def scoring() -> None:
     scores: queue.SimpleQueue[Score] = queue.SimpleQueue()
-    pool = RewardPool(Config(reward_workers=1), {"bench": ("math",)}, lambda _, score: scores.put(score))
+    scorer = Scorer(Config(reward_workers=1), {"bench": ("math",)}, lambda _, score: scores.put(score))
     tokens = np.zeros(8192, np.int32)
 
     def run(pairs: Sequence[tuple[str, str]]) -> tuple[float, float, list[Score]]:
         start = time.perf_counter()
         cpu = time.process_time()
         for key, (response, answer) in enumerate(pairs):
-            pool.submit(key, Prompt("0", tokens[:200], "?" * 600, answer, "bench"), response, tokens, True)
+            prompt = Prompt("0", tokens[:200], "?" * 600, answer, "bench")
+            scorer.submit(key, Attempt(prompt, response, tokens, np.ones(len(tokens), bool), True, 8192), [key])
         results = [scores.get() for _ in pairs]
         return time.perf_counter() - start, time.process_time() - cpu, results
 
@@ -126,7 +128,7 @@ def scoring() -> None:
     for kind, response in STRANGE.items():
         seconds, _, (result,) = run([(response, "\\frac{1}{3}")])
         print(f"{kind}: {seconds:.2f} s, {result.error or result.reward}")
-    pool.close()
+    scorer.pool.close()
 
 
 if __name__ == "__main__":

@@ -262,7 +262,7 @@ class Planning:
     expect_flat: float | None = None
     """The share of flat groups, likewise; unset, as measured, or 0.4."""
     force: bool = False
-    """Run a job that does not fit, or with a setting that is known to do harm."""
+    """Run a job that does not fit, trains on evaluation prompts, or is otherwise known to do harm."""
 
 
 GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)

@@ -41,14 +41,17 @@ class Scheduler:
         self,
         config: Config,
         plan: "Plan",
-        prompt_at: Callable[[int], Prompt],
+        prompt_at: Callable[[int], Prompt | None],
         last_step: int,
         end: int | None = None,
         evaluation: Iterable[Prompt] = (),
         step: int = 0,
         cursor: int = 0,
     ) -> None:
-        """The stream of prompts stops at position `end`. A resumed run passes its `step` and `cursor`."""
+        """The stream of prompts stops at position `end`, and has None where one is held out.
+
+        A resumed run passes its `step` and `cursor`.
+        """
         self.config = config
         self.plan = plan
         self.prompt_at = prompt_at
@@ -244,7 +247,8 @@ class Scheduler:
         while len(self.live) < batches * self.batch_size and self.next_position < (self.end or math.inf):
             position = self.next_position
             ids = range(position * config.group_size, (position + 1) * config.group_size)[: config.pilot_samples]
-            self.live[position] = self.open_group(position, self.prompt_at(position), ids, decoding, self.new)
+            if prompt := self.prompt_at(position):
+                self.live[position] = self.open_group(position, prompt, ids, decoding, self.new)
             self.next_position += 1
 
     def evaluate(self) -> None:

@@ -242,9 +242,7 @@ class Monitor:
         """Raises if the run gave up."""
         if self.examples:
             self.save_examples(self.step + 1)
-        if (
-            self.plan.trainers and self.pending and not self.config.save_every
-        ):  # or a resume evaluates it, and writes it
+        if self.plan.trainers and self.pending and not self.config.save_every:  # or a resume evaluates it
             self.evaluated = self.new_evaluation()
             self.write_pending()
         self.records.shutdown()

@@ -14,7 +14,7 @@ from nanogrpo.planning import decoding
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total
 from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner, make_plan
-from nanogrpo.planning.timing import expected_flat, expected_tokens, step_time
+from nanogrpo.planning.timing import expected_flat, expected_tokens, network_gbps, step_time
 from nanogrpo.scheduler import KV_FILL
 
 LEAST_GAIN = 1.03  # of a speed-up that is offered
@@ -46,6 +46,10 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     peaks = ", ".join(f"{name} {total(parts) / GIB:.1f}" for name, parts in phases.items())
     over = " (does not fit)" if max(map(total, phases.values())) > memory.budget else ""
     lines.append(f"memory: {peaks} GiB, of {memory.budget / GIB:.1f} after headroom{over}")
+    if plan.trainers and config.save_every:
+        size = 12 * memory.trained(plan) * plan.trainers / 1e9
+        most = config.keep_checkpoints + 2  # with the best evaluation's, and one being written
+        lines.append(f"disk: {size:,.1f} GB for each checkpoint, and {most * size:,.1f} GB for {most} at a time")
     return "\n".join([f"plan: {plan.gpus} x {hardware.name} in {plan.dtype}: {', '.join(roles)}", *lines])
 
 
@@ -169,12 +173,16 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
         "long answers": "Each batch's longest answers set the pace, under --max-staleness, and engines are not full.",
     }
     lines = [
-        f"Estimate, not checked on any GPU: a step takes about {_duration(time.seconds)}. Trainers train for "
+        f"Estimate, from others' published figures: a step takes about {_duration(time.seconds)}. Trainers train for "
         f"{_duration(time.training)} of that, and {rest} for {_duration(time.seconds - time.training)}.",
         limits[time.limit],
         f"It is for --expect-tokens {expected_tokens(config):.0f} and --expect-flat {expected_flat(config):g}"
         + ("." if hardware.flops else ", at an A100's speed, since this GPU's is not known."),
     ]
+    if hardware.gpus > 1:
+        lines.append(f"It assumes {'NVLink' if hardware.has_nvlink else 'PCIe'} between a machine's GPUs.")
+    if hardware.gpus > hardware.gpus_per_node:
+        lines.append(f"It assumes --network-gbps {network_gbps(config, hardware):g} between machines.")
     if speed_ups := _speed_ups(config, architecture, hardware, plan):
         lines += ["What would shorten it most:"]
         lines += [f"  {flags:<22}{gain:.2f} times as fast" for flags, gain in speed_ups]

@@ -26,6 +26,7 @@ GPUS = {
     "H200": (139.7, 989, 4800),
     "B200": (178.3, 2250, 7700),
 }
+WITHOUT_NVLINK = "RTX|L4|A10\\b|A40|PCIe|PCIE"  # in a card's name
 CAPABILITIES = {"A100-40G": 8.0, "A100-80G": 8.0, "RTX 4090": 8.9, "L40S": 8.9, "B200": 10.0}  # the others have 9.0
 
 
@@ -40,6 +41,10 @@ class Hardware:
     bandwidth: float | None = None  # of its memory, in bytes a second
     host_bytes: int | None = None  # of one node; None for a machine that is only named
     capability: float | None = None  # CUDA's compute capability
+
+    @property
+    def has_nvlink(self) -> bool:
+        return not re.search(WITHOUT_NVLINK, self.name)
 
 
 def find_hardware(config: Config) -> Hardware:

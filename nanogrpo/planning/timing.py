@@ -1,5 +1,6 @@
-"""The time model: about how long a step takes under a plan. No GPU has checked it.
+"""The time model: about how long a step takes under a plan.
 
+Its constants are fitted to figures that others have published for their GPUs and programs: see docs/speed.md.
 bench/simulate.py runs the real scheduler on the same costs, so it checks only how they are put together here.
 """
 
@@ -17,28 +18,42 @@ from transformers import PreTrainedConfig
 from nanogrpo.config import Config
 from nanogrpo.families import Shape, backward_flops, count_parameters, forward_flops
 from nanogrpo.layout import Plan, drafts_at
+from nanogrpo.planning.decoding import HOPPER
 from nanogrpo.planning.hardware import Hardware, named_hardware
 from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
 from nanogrpo.scheduler import KV_FILL
 
-# Assumptions.
-TRAIN_MFU = 0.45  # with FSDP's traffic for all but experts
-CP_COST = 1.05
-TP_COST = 1.1
-PREFILL_MFU = 0.5  # of a decode step's arithmetic too
-BANDWIDTH_SHARE = 0.75
-DECODE_OVERHEAD_SECONDS = 0.002
+# Fitted to published figures, nearly all of them for an H100.
+TRAIN_MFU = 0.5  # of the arithmetic
+PASS_BYTES = 150  # moved beside it, for each token, layer, pass and unit of the hidden size
+EXPERTS_MFU = 0.33
+TP_EXPONENT = 0.2  # training takes tp to this power times as long
+CP_EXPONENT = 0.24
+PREFILL_MFU = 0.65  # of a decode step's arithmetic too
+BANDWIDTH_SHARE = 0.88  # from Hopper on
+OLDER_BANDWIDTH_SHARE = 0.75
+FP8_CACHE_GAIN = 1.55
+DECODE_OVERHEAD_SECONDS = 0.001
+SYNC_BYTES_PER_SECOND = 8e9
+# Assumed.
 ALL_REDUCE_SECONDS = 15e-6  # two in each layer of an engine with TP
-SLEEP_SECONDS = 1.0
+SLEEP_SECONDS = 1.0  # for the driver to unmap an engine's memory
 WAKE_SECONDS = 2.0
-SYNC_BYTES_PER_SECOND = 20e9
-IN_NODE_BYTES_PER_SECOND = 200e9
-BETWEEN_NODES_BYTES_PER_SECOND = 25e9  # for each GPU
+NVLINK_BYTES_PER_SECOND = 200e9
+PCIE_BYTES_PER_SECOND = 20e9  # to the host, and between cards without NVLink
+NETWORK_GBPS_PER_GPU = 200
+HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a machine
 PROMPT_TOKENS = 200
 USUAL_FLAT_SHARE = 0.4
 REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
-# Measured on a CPU: bench/engine.py, and n-gram lookup in long answers to AIME problems.
-HOST_SECONDS_PER_SAMPLE = 31e-6  # in a decode step, while the GPU works
+# The host's time, measured by bench/gpu_host.py. The GPU works meanwhile, and waits if the host is slower.
+HOST_DECODE_SECONDS = 0.001
+HOST_SECONDS_PER_SAMPLE = 31e-6  # in a decode step
+HOST_SECONDS_PER_LAYER = 0.005  # in a micro-batch
+HOST_SECONDS_PER_SPARSE_LAYER = 0.02
+HOST_WAKE_SECONDS_PER_LAYER = 0.01
+HOST_FP8_EXPERT_SECONDS = 0.0023  # at each load, for each expert of each layer
+# N-gram lookup in long answers to AIME problems.
 TOKENS_PER_STEP_BY_DRAFTS = {0: 1.0, 1: 1.46, 3: 1.82}
 
 
@@ -48,17 +63,32 @@ class Costs:
     def __init__(self, config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> None:
         known = hardware if hardware.flops else named_hardware("A100-80G", hardware.gpus)
         self.flops = known.flops or 0
-        self.bandwidth = (known.bandwidth or 0) * BANDWIDTH_SHARE
+        share = BANDWIDTH_SHARE if (known.capability or 0) >= HOPPER else OLDER_BANDWIDTH_SHARE
+        self.bandwidth = (known.bandwidth or 0) * share
+        self.in_node = NVLINK_BYTES_PER_SECOND if hardware.has_nvlink else PCIE_BYTES_PER_SECOND
+        self.network = network_gbps(config, hardware) * 1e9 / 8  # of a machine
         self.config = config
         self.architecture = architecture
         self.hardware = hardware
         self.plan = plan
         self.shape = Shape.of(architecture)
-        parameters, self.active = count_parameters(architecture)
-        self.kv_bytes = plan.kv_bytes
+        self.parameters, self.active = count_parameters(architecture)
+        self.kv_seconds = plan.kv_bytes / self.bandwidth * (2 / FP8_CACHE_GAIN if plan.kv_dtype else 1)  # a token's
         self.weight_bytes = engine_weight_bytes(self.shape, plan, experts=0)
         self.expert_bytes = engine_weight_bytes(self.shape, plan, self.shape.experts) - self.weight_bytes
-        self.sync = ITEM_BYTES[plan.dtype] * parameters / SYNC_BYTES_PER_SECOND
+        moving = ITEM_BYTES[plan.dtype] * self.parameters / min(SYNC_BYTES_PER_SECOND, self.ring(plan.gpus))
+        on_host = self.shape.layers * HOST_WAKE_SECONDS_PER_LAYER
+        on_host += sum(self.shape.sparse) * self.shape.experts * HOST_FP8_EXPERT_SECONDS * bool(plan.engine_weights)
+        self.sync = max(moving, on_host) + self.offloaded_bytes() / PCIE_BYTES_PER_SECOND
+
+    def ring(self, ranks: int) -> float:
+        """Bytes a second of a collective among this many neighbours."""
+        return self.in_node if ranks <= self.hardware.gpus_per_node else min(self.in_node, self.network)
+
+    def offloaded_bytes(self) -> float:
+        """A trainer's weights on the host."""
+        item = ITEM_BYTES[self.plan.dtype] if self.config.lora_rank else 4
+        return item * self.parameters / self.plan.trainers if self.plan.offload else 0
 
     def tokens_per_step(self, samples: float) -> float:
         """For each sample."""
@@ -67,6 +97,9 @@ class Costs:
         return float(np.interp(drafts, list(measured), list(measured.values()))) if drafts else 1.0
 
     def decode_step(self, samples: float, kv_tokens: float) -> float:
+        return max(self.decode_on_gpu(samples, kv_tokens), HOST_DECODE_SECONDS + samples * HOST_SECONDS_PER_SAMPLE)
+
+    def decode_on_gpu(self, samples: float, kv_tokens: float) -> float:
         """It reads the cache, and then does the larger of reading the weights and the arithmetic."""
         shape = self.shape
         tp = self.plan.engine_tp
@@ -74,40 +107,72 @@ class Costs:
         experts_met = 1 - (1 - shape.top_k / shape.experts) ** rows if shape.experts else 0
         weights = (self.weight_bytes + experts_met * self.expert_bytes) / self.bandwidth
         arithmetic = 2 * self.active * rows / (tp * self.flops * PREFILL_MFU)
-        overhead = DECODE_OVERHEAD_SECONDS + (2 * shape.layers * ALL_REDUCE_SECONDS if tp > 1 else 0)
-        on_gpu = kv_tokens * self.kv_bytes / self.bandwidth + max(weights, arithmetic) + overhead
-        return max(on_gpu, samples * HOST_SECONDS_PER_SAMPLE)
+        all_reduce = ALL_REDUCE_SECONDS + 2 * rows * shape.hidden * ITEM_BYTES[self.plan.dtype] / self.in_node
+        overhead = DECODE_OVERHEAD_SECONDS + (2 * shape.layers * all_reduce if tp > 1 else 0)
+        return kv_tokens * self.kv_seconds + max(weights, arithmetic) + overhead
 
     def prefill(self, tokens: NDArray) -> NDArray:
         return forward_flops(self.architecture, tokens, 0) / (self.plan.engine_tp * self.flops * PREFILL_MFU)
 
     def training(self, prompt_tokens: int, lengths: NDArray) -> float:
-        """Of samples with responses of these lengths."""
+        """Of samples with responses of these lengths. The GPU, the weights' traffic and the host run side by side."""
         plan = self.plan
-        passes = 1 + plan.recompute_layers / self.shape.layers + bool(self.config.kl_coef)
-        passes += 1 - 1 / self.config.minibatches  # for the old log-probs
-        flops = passes * forward_flops(self.architecture, lengths + prompt_tokens, lengths).sum()
-        flops += backward_flops(self.architecture, lengths + prompt_tokens, lengths, bool(self.config.lora_rank)).sum()
-        slowdown = (CP_COST if plan.cp > 1 else 1) * (TP_COST if plan.tp > 1 else 1)
-        tokens_on_a_gpu = (lengths + prompt_tokens).sum() / plan.trainers
-        return slowdown * flops / (plan.trainers * self.flops * TRAIN_MFU) + tokens_on_a_gpu * self.experts_traffic()
+        shape = self.shape
+        tokens = (lengths + prompt_tokens).sum() / plan.trainers  # on a GPU
+        micro_batches = tokens * plan.tp / plan.tokens_per_gpu
+        gathers = self.config.minibatches if plan.reduce_once else micro_batches
+        sparse = sum(shape.sparse)
+        host = (shape.layers - sparse) * HOST_SECONDS_PER_LAYER + sparse * HOST_SECONDS_PER_SPARSE_LAYER
+        on_gpu = self.arithmetic(prompt_tokens, lengths) + tokens * self.tokens_traffic()
+        on_gpu += gathers * (self.experts_traffic() + self.offload_traffic())
+        return max(on_gpu, gathers * self.dense_traffic(), micro_batches * host)
 
-    def experts_traffic(self) -> float:
-        """Seconds for each token: either tokens travel to their experts, or the experts' weights to each row."""
+    def arithmetic(self, prompt_tokens: int, lengths: NDArray) -> float:
+        plan = self.plan
+        shape = self.shape
+        fed = lengths + prompt_tokens
+        forwards = 1 + plan.recompute_layers / shape.layers + bool(self.config.kl_coef)
+        forwards += 1 - 1 / self.config.minibatches  # for the old log-probs
+        flops = forwards * forward_flops(self.architecture, fed, lengths).sum()
+        flops += backward_flops(self.architecture, fed, lengths, bool(self.config.lora_rank)).sum()
+        moved = (forwards + 2) * fed.sum() * shape.layers * shape.hidden * PASS_BYTES
+        seconds = flops / (self.flops * (EXPERTS_MFU if shape.experts else TRAIN_MFU)) + moved / self.bandwidth
+        return seconds * plan.cp**CP_EXPONENT * plan.tp**TP_EXPONENT / plan.trainers
+
+    def tokens_traffic(self) -> float:
+        """Seconds for each of a GPU's tokens: to its experts and back, twice, and under TP over a slow link."""
         shape = self.shape
         plan = self.plan
+        token_bytes = shape.hidden * ITEM_BYTES[plan.dtype]
         node = self.hardware.gpus_per_node
-        item = ITEM_BYTES[plan.dtype]
-        layers = sum(shape.sparse)
-        token_bytes = 4 * layers * shape.top_k * shape.hidden * item * (1 - 1 / plan.ep)  # there and back, twice
-        all_to_all = token_bytes / (IN_NODE_BYTES_PER_SECOND if plan.ep <= node else BETWEEN_NODES_BYTES_PER_SECOND)
-        holders = plan.trainers // plan.ep
-        # Gathered for the forward and for the backward, and reduced in fp32. A node's holders share its links.
-        moved = 2 * item + (0 if self.config.lora_rank else 4)
-        weight_bytes = layers * shape.experts / plan.ep * shape.expert * moved * (1 - 1 / holders)
-        between_nodes = BETWEEN_NODES_BYTES_PER_SECOND * max(1, node / plan.ep)
-        gathering = weight_bytes / (IN_NODE_BYTES_PER_SECOND if plan.trainers <= node else between_nodes)
-        return all_to_all + (0 if plan.reduce_once else gathering * plan.tp / plan.tokens_per_gpu)
+        link = self.in_node if plan.ep <= node else self.network / node
+        all_to_all = 4 * sum(shape.sparse) * shape.top_k * token_bytes * (1 - 1 / plan.ep) / link
+        under_tp = 8 * shape.layers * token_bytes * (plan.tp - 1) / self.in_node
+        return all_to_all + (0 if self.hardware.has_nvlink else under_tp)
+
+    def fsdp_bytes(self, parameters: float, holders: int) -> float:
+        """Gathered for the forward and for the backward, and reduced in fp32."""
+        return parameters * (2 * ITEM_BYTES[self.plan.dtype] + (0 if self.config.lora_rank else 4)) * (1 - 1 / holders)
+
+    def dense_traffic(self) -> float:
+        plan = self.plan
+        parameters = self.shape.root + self.shape.body(0, plan.tp)
+        return self.fsdp_bytes(parameters, plan.trainers // plan.tp) / self.ring(plan.trainers)
+
+    def experts_traffic(self) -> float:
+        """Routing makes the host wait, so little of it is hidden. A machine's EP ranks share its network."""
+        plan = self.plan
+        node = self.hardware.gpus_per_node
+        parameters = sum(self.shape.sparse) * self.shape.experts / plan.ep * self.shape.expert
+        link = self.in_node if plan.trainers <= node else self.network / min(node, plan.ep)
+        return self.fsdp_bytes(parameters, plan.trainers // plan.ep) / link
+
+    def offload_traffic(self) -> float:
+        """Weights go up twice and gradients down once, and the host then adds those up."""
+        shard = self.offloaded_bytes()
+        gradients = 0 if self.config.lora_rank else shard
+        on_host = 3 * gradients * min(self.plan.trainers, self.hardware.gpus_per_node) / HOST_MEMORY_BYTES_PER_SECOND
+        return (2 * shard + gradients) / PCIE_BYTES_PER_SECOND + on_host
 
 
 @dataclass(frozen=True)
@@ -122,15 +187,14 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     """The shortest step in which the engines generate a batch, and its longest answer is in time."""
     costs = Costs(config, architecture, hardware, plan)
     batch = config.prompts_per_step * config.group_size
-    prompt = min(PROMPT_TOKENS, config.max_prompt_tokens)
-    lengths = _lengths(expected_tokens(config), config.max_new_tokens, samples=min(batch, 4096))
+    prompt, lengths = _usual_lengths(config)
     trained_tokens = batch * lengths.mean()
     training = costs.training(prompt, lengths) * batch / len(lengths)
     if not plan.engine:
         return StepTime(training, training, "trainers", trained_tokens)
 
     tokens = trained_tokens * sampled_for_each_trained(config)
-    context = prompt + (lengths**2).sum() / (2 * lengths.sum())  # long answers are running for longer
+    context = mean_context(config)
     staleness = config.max_staleness
     rollout_engines = plan.rollout_gpus / plan.engine_tp
     lenders = plan.trainers / plan.engine_tp if config.lend else 0
@@ -140,16 +204,15 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
 
     def speed(samples: float, kv_tokens: int) -> float:
         """Tokens a second, of an engine that is offered this many samples."""
-        samples = min(samples, room(kv_tokens))
+        samples = min(samples, room(plan, kv_tokens, context))
         return samples * costs.tokens_per_step(samples) / costs.decode_step(samples, samples * plan.cached(context))
-
-    def room(kv_tokens: int) -> float:
-        return max(1, min(plan.engine_max_samples, KV_FILL * kv_tokens / plan.cached(context)))
 
     def generated(step: float, running: float) -> float:
         """In a step, with this many samples under way. What lenders hand back must be computed again."""
         each = running / (rollout_engines + lenders)
-        again = min(each, room(plan.lender_kv_tokens)) * costs.prefill(np.array(context)) if staleness else 0
+        again = (
+            min(each, room(plan, plan.lender_kv_tokens, context)) * costs.prefill(np.array(context)) if staleness else 0
+        )
         lending = max(0, step - away - again) if lenders else 0
         alone = max(0, step - costs.sync - lending - (0 if staleness else training))
         on_rollout = lending * speed(each, plan.rollout_kv_tokens)
@@ -167,6 +230,29 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     seconds = _least(lambda step: generated(step, most_running(step)) >= tokens, throughput, 1e9)
     limit = "long answers" if seconds > 1.05 * throughput else "trainers" if seconds < 1.02 * away else "generation"
     return StepTime(seconds, training, limit, trained_tokens)
+
+
+def _usual_lengths(config: Config) -> tuple[int, NDArray]:
+    """Of a prompt, and of a batch's answers."""
+    samples = min(config.prompts_per_step * config.group_size, 4096)
+    return min(PROMPT_TOKENS, config.max_prompt_tokens), _lengths(
+        expected_tokens(config), config.max_new_tokens, samples
+    )
+
+
+def mean_context(config: Config) -> float:
+    """Of the samples under way. Long answers are so for longer."""
+    prompt, lengths = _usual_lengths(config)
+    return prompt + (lengths**2).sum() / (2 * lengths.sum())
+
+
+def room(plan: Plan, kv_tokens: int, context: float) -> float:
+    """How many such samples an engine decodes together."""
+    return max(1, min(plan.engine_max_samples, KV_FILL * kv_tokens / plan.cached(context)))
+
+
+def network_gbps(config: Config, hardware: Hardware) -> float:
+    return config.network_gbps or NETWORK_GBPS_PER_GPU * hardware.gpus_per_node
 
 
 def _least(holds: Callable[[float], bool], low: float, high: float) -> float:

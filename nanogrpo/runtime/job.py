@@ -157,7 +157,8 @@ def _pin_model(config: Config, stored: dict[str, Any]) -> None:
         COMMITS[config.model] = commit
     elif stored and not os.path.exists(config.model) and not (config.lora_rank or config.kl_coef):
         out = Path(config.out or default_out(config))
-        STAND_INS.update({config.model: checkpoint_folder(out, step) for step in checkpoint_steps(out)[-1:]})
+        if steps := checkpoint_steps(out):
+            STAND_INS[config.model] = checkpoint_folder(out, steps[-1])
 
 
 def _connect(

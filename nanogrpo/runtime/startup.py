@@ -1,4 +1,4 @@
-"""The coordinator's process: it reads the data, starts users' code, opens the run's folder, and runs the Coordinator."""
+"""The coordinator's process: it reads the data, starts users' code, opens the run's folder, and coordinates."""
 
 import hashlib
 import math

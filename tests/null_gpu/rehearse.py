@@ -28,6 +28,7 @@ SCRATCH = Path(sys.prefix, "rehearsals")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB = 2**30
 GROWTH_BYTES = 2**20
+CACHES_IN_HOME = ".triton", ".cache/vllm", ".cache/flashinfer"
 CARDS = {  # compute capability, processors, MiB and name
     "H100": "90 132 81000 NVIDIA H100 80GB HBM3",
     "H800": "90 132 81000 NVIDIA H800",
@@ -198,12 +199,25 @@ def check(job, output, logs):
     for rank in range(job.ranks):
         faults += memory_faults(rank, events_of(logs, rank))
     faults += re.findall(".*(?:gives way| INFO ).*", output)
-    in_home = [
-        path for name in (".triton", ".cache/vllm", ".cache/flashinfer") for path in SCRATCH.glob(f"home/{name}")
-    ]
+    in_home = (path for name in CACHES_IN_HOME for path in SCRATCH.glob(f"home/{name}"))
     faults += [f"kernels were cached in {path}, which machines may share" for path in in_home]
     if faults:
         raise Failure("; ".join(faults))
+
+
+def check_full_size(output, logs):
+    """The stubs refuse more memory than the card has, so a job that has got here fits."""
+    events = events_of(logs, 0)
+    working = events[[event["event"] for event in events].index("ready") :]
+    for phase, end in ("training", "step"), ("lending", "sleep"):
+        first, second = (event["peak"] for event in working if event["event"] == end)
+        print(
+            f"{phase}: peaks of {first / GIB:.1f} and {second / GIB:.1f} GiB, and {events[0][phase] / GIB:.1f} planned"
+        )
+        if second > first:
+            raise Failure(f"{phase} took {(second - first) / 2**20:.0f} MiB more in the second step")
+    if "gives way" in output:
+        raise Failure("a kernel gave way")
 
 
 def small_flags(out):
@@ -216,7 +230,7 @@ def rehearse(name, flags=()):
     job = JOBS[name]
     logs, out = SCRATCH / "logs" / name, SCRATCH / "out" / name
     if job.full_size:
-        launch(job, flags, logs)
+        check_full_size(launch(job, flags, logs), logs)
         return logs
     shutil.rmtree(out, ignore_errors=True)
     saving = ["--save-every", 20, "--keep-checkpoints", 1] * job.resumes

@@ -1,0 +1,128 @@
+"""One trainer of a full-size job, with its engine: two steps of full-length answers, and generation before each.
+
+It is rank 0, and the only process. The stub NCCL waits for no peer, and torch's fake back end stands in for gloo.
+"""
+
+import gc
+import os
+import time
+from dataclasses import replace
+from statistics import median
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
+from on_null_gpu import after_import, around, note
+
+from bench.trace import fullest_batch
+from nanogrpo.config import parse
+from nanogrpo.engine import VllmEngine
+from nanogrpo.errors import leave, quiet_libraries
+from nanogrpo.layout import build_ranks
+from nanogrpo.packing import split
+from nanogrpo.planning import timing
+from nanogrpo.planning.explain import summarize
+from nanogrpo.planning.hardware import find_hardware
+from nanogrpo.planning.planner import make_plan
+from nanogrpo.policy.pretrained import read_architecture
+from nanogrpo.runtime import compilers
+from nanogrpo.runtime.device import tune_allocator
+from nanogrpo.sample import Decoding, Sample
+from nanogrpo.sampler import Sampler
+from nanogrpo.sync import WeightSync
+from nanogrpo.train import build_trainer
+
+MICRO_BATCHES = 3  # gradients accumulate from the second on, and with one reduction a step the last differs again
+DECODE_STEPS = 48
+
+
+@after_import("vllm.distributed.parallel_state")
+def ask_no_peer_where_it_is(module):
+    module.in_the_same_node_as = lambda group, source_rank=0: [rank == source_rank for rank in range(group.size())]
+
+
+@after_import("vllm.distributed.device_communicators.shm_broadcast")
+def wait_for_no_reader(module):
+    module.MessageQueue.create_from_process_group = staticmethod(lambda *args, **kwargs: None)
+
+
+def join_faked_world():
+    @around(dist, "new_group")
+    def _(new_group, *args, backend=None, **options):
+        return new_group(*args, backend="cpu:fake" if backend == "gloo" else backend, **options)
+
+    os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"  # it would wait for its peers' memory
+    torch.cuda.set_device(0)
+    dist.init_process_group(
+        "cpu:fake,cuda:nccl", store=dist.HashStore(), rank=0, world_size=int(os.environ["WORLD_SIZE"])
+    )
+    return torch.device("cuda", 0)
+
+
+def cpu_seconds(function, *args):
+    started = time.process_time()
+    function(*args)
+    return time.process_time() - started
+
+
+def decode_seconds(sampler, config, count, prompt_tokens):
+    """Of one step, with this many samples under way."""
+    decoding = Decoding(config.max_new_tokens, config.temperature, config.top_p, config.top_k)
+    prompts = np.random.default_rng(0).integers(1000, size=(count, prompt_tokens), dtype=np.int32)
+    sampler.submit([Sample(id, prompt, decoding) for id, prompt in enumerate(prompts)])
+    while not all(running.tokens for running in sampler.running.values()):
+        sampler.decode()
+    seconds = cpu_seconds(lambda: [sampler.decode() for _ in range(DECODE_STEPS)]) / DECODE_STEPS
+    for request in list(sampler.running):
+        sampler.engine.abort(request)
+    sampler.running.clear()
+    return seconds
+
+
+def main():
+    quiet_libraries()
+    config = parse()
+    model = read_architecture(config)
+    hardware = find_hardware(config)
+    plan = make_plan(config, model, hardware)
+    print(summarize(config, model, hardware, plan), flush=True)
+    compilers.set_up_caches()
+    ranks = build_ranks(plan, join_faked_world())
+    engine = VllmEngine(config, plan, model, ranks, [2])
+    engine.sleep()
+    tune_allocator(ranks.device, model.vocab_size, plan.offload)
+    trainer = build_trainer(config, plan, model, ranks)
+    print(trainer.policy.kernels.describe(), flush=True)
+    sync = WeightSync(trainer.policy, model, plan, ranks)
+    link = SimpleNamespace(enter=lambda phase: None, send=lambda message: None)
+    sampler = Sampler(engine, sync.current, link, ranks, config.seed, [2], None)
+    gc.freeze()
+    note("ready")
+
+    costs = timing.Costs(config, model, hardware, plan)
+    context = timing.mean_context(config)
+    usual = int(timing.room(plan, plan.lender_kv_tokens, context))
+    batch = split(fullest_batch(config, plan, MICRO_BATCHES), config, plan, model)[0]
+    micro_batches = batch.minibatches[0].micro_batches
+    lengths = np.array([sample.response_length for sample in micro_batches[0].samples] * plan.dp)
+    for step in 1, 2:
+        host = {"sync": cpu_seconds(sync.broadcast), "wake": cpu_seconds(engine.load, sync.current())}
+        decode_seconds(
+            sampler, config, 2, config.max_prompt_tokens + config.max_new_tokens // 2
+        )  # as after a hand-back
+        decode = {count: decode_seconds(sampler, config, count, 64) for count in (8, usual, plan.engine_max_samples)}
+        host["sleep"] = cpu_seconds(engine.sleep)
+        marks = []
+        trainer.step(replace(batch, step=step), lambda *_, marks=marks: not marks.append(time.process_time()))
+        host |= {"micro-batch": median(np.diff(marks)), "decode step": decode[usual]}
+    gpu = {
+        "micro-batch": costs.arithmetic(config.max_prompt_tokens, lengths),
+        "decode step": costs.decode_on_gpu(usual, usual * plan.cached(context)),
+    }
+    note("timed", host=host, gpu=gpu, decode=decode, samples=usual)
+    leave(0)
+
+
+main()
