@@ -12,6 +12,7 @@ if __name__ == "__main__":  # before torch loads, so that --help is quick
     flags = read_flags("Sample and score a model on --data or --eval-data, and print mean reward and pass@k.")
 
 from dataclasses import replace
+from typing import Any
 
 from nanogrpo.config import Config
 from nanogrpo.engine import VllmEngine
@@ -55,7 +56,7 @@ def rollout(config: Config, owns_process: bool = False) -> None:
     if config.eval_data and "data" in config.given:
         raise UserError("rollout.py samples either --data or --eval-data. Leave one out.")
     # Its run is one evaluation. An evaluation's flag that is not given follows that of training.
-    as_in_training = {
+    as_in_training: dict[str, Any] = {
         "eval_samples": config.group_size,
         "eval_temperature": config.temperature,
         "eval_top_p": config.top_p,

@@ -30,7 +30,7 @@ from nanogrpo.planning.memory import Memory
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.sample import Batch, Decoding, Sample
-from nanogrpo.trainer import build_trainer
+from nanogrpo.train import build_trainer
 
 SMALL = dict(hidden_size=64, intermediate_size=256, num_attention_heads=2, num_key_value_heads=1, head_dim=32)
 QWEN_VOCAB = 151936

@@ -15,7 +15,7 @@ from nanogrpo.planning import timing
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.queues import Generate, Load, Progress, Train, Wake
-from nanogrpo.sample import Batch, Prompt, Sample, Score
+from nanogrpo.sample import Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
 REWARD_SECONDS = 0.1
@@ -83,7 +83,7 @@ class Simulation:
         self.now = 0.0
         self.busy_seconds = 0.0
         self.tokens = 0
-        self.arrived: list[tuple[int, Batch | None]] = []
+        self.arrived: list[int] = []
         self.marks: list[np.ndarray] = []  # after each step: time, busy engine-seconds, tokens trained
 
     def after(self, seconds: float, event: Callable[[], Any]) -> None:
@@ -126,11 +126,11 @@ class Simulation:
                 self.occupy(rank, self.costs.sync)
             case Wake():
                 self.occupy(rank, self.costs.sync + timing.WAKE_SECONDS)
-            case Train(batch):
+            case Train():
                 held = [self.grown(sample, context) for sample, context in zip(engine.samples, engine.state[:, 0])]
                 self.scheduler.progress(rank, Progress(handed_back=held))
                 engine.clear()
-                self.arrived.append((rank, batch))
+                self.arrived.append(rank)
                 if len(self.arrived) * self.plan.engine_tp == self.plan.trainers:
                     self.train()
 
@@ -139,12 +139,12 @@ class Simulation:
         return sample
 
     def train(self) -> None:
-        batch = next(batch for _, batch in self.arrived if batch)
+        batch = self.scheduler.batch
         groups = [group for group in batch.groups if len({sample.reward for sample in group}) > 1]
         lengths = np.array([len(sample.response_tokens) for group in groups for sample in group])
         seconds = self.costs.training(timing.PROMPT_TOKENS, lengths)
         seconds += self.costs.sync * bool(self.plan.rollout_gpus) + timing.SLEEP_SECONDS * self.config.lend
-        for rank, _ in self.arrived:
+        for rank in self.arrived:
             self.occupy(rank, seconds)
         self.arrived = []
         self.after(seconds, lambda: self.trained(lengths.sum()))

@@ -22,7 +22,7 @@ from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.runtime.engine_transformers import TransformersEngine
 from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
-from nanogrpo.trainer import build_trainer
+from nanogrpo.train import build_trainer
 
 
 def main() -> None:

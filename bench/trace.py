@@ -31,8 +31,7 @@ from transformers import PreTrainedConfig
 from bench.models import RECIPE_HARDWARE, architecture
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan, Ranks, build_ranks
-from nanogrpo.model import build_policy
-from nanogrpo.packing import chunks
+from nanogrpo.packing import chunks, split
 from nanogrpo.planning.hardware import GIB, Hardware, named_hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, Memory
 from nanogrpo.planning.planner import make_plan
@@ -41,6 +40,7 @@ from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
 from nanogrpo.recipes import RECIPES
 from nanogrpo.sample import Batch, Decoding, Sample
+from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
 
 
@@ -196,9 +196,10 @@ def trace(config: Config, model: PreTrainedConfig, hardware: Hardware, plan: Pla
                 policy.materialize(plan.offload)
             trainer = Trainer(config, plan, *policies)
             # Gradients accumulate from the second micro-batch on, and with reduce_once the last one differs again.
-            [minibatch] = trainer.split(fullest_batch(config, plan, 3 if plan.reduce_once else 2))
+            batch = fullest_batch(config, plan, 3 if plan.reduce_once else 2)
+            [minibatch] = split(batch, config, plan, model)[0].minibatches
             for index, micro in enumerate(minibatch.micro_batches):
-                trainer.forward_backward(micro, minibatch, last=index == len(minibatch.micro_batches) - 1)
+                trainer.forward_backward(micro, minibatch, None)
                 if index == 0 and plan.offload and hardware.is_gpu:
                     shards = [fsdp.sharded_param for policy in policies for fsdp in fsdp_parameters(policy)]
                     live.leave_out([*shards, *(shard.grad for shard in shards)])

@@ -275,7 +275,7 @@ USUAL_LR = 1e-6
 class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning):
     """All flags under their flat names. As on the command line, a recipe fills in those that are not given."""
 
-    given: dict[str, Any] = field(compare=False, repr=False)
+    given: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __init__(self, given: dict[str, Any] | None = None, **flags: Any) -> None:
         flags = {name: _checked(name, value) for name, value in flags.items()}

@@ -1,14 +1,13 @@
 """The manual's flags exist, and its worked edits work."""
 
 import re
-from dataclasses import fields
 
 import pytest
 import transformers
 
 import edits
 from launch import ROOT, run
-from nanogrpo.config import Config
+from nanogrpo.config import DEFAULTS
 
 
 def snippet(containing):
@@ -18,7 +17,7 @@ def snippet(containing):
 
 
 def test_every_flag_in_the_docs_and_in_messages_exists():
-    ours = {f"--{prefix}{field.name.replace('_', '-')}" for field in fields(Config) for prefix in ("", "no-")}
+    ours = {f"--{prefix}{name.replace('_', '-')}" for name in DEFAULTS for prefix in ("", "no-")}
     others = {
         "--no-deps",
         "--always",
@@ -33,6 +32,7 @@ def test_every_flag_in_the_docs_and_in_messages_exists():
         "--nnodes",
         "--max-restarts",
         "--standalone",
+        "--shutdown-timeout",
     }
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("nanogrpo/**/*.py")]:
         if path.name not in ("migrating.md", "benchmarks.md"):  # these name other programs' flags

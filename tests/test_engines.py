@@ -102,7 +102,8 @@ class LateEngine:
 
     def step(self):
         ready = self.in_flight
-        self.in_flight = [Output(id, [left.popleft()], [-1.0], not left) for id, left in self.requests.items() if left]
+        drawn = [(id, left.popleft(), not left) for id, left in self.requests.items() if left]
+        self.in_flight = [Output(id, [token], [-1.0], done, {"pair": [[token, -token]]}) for id, token, done in drawn]
         return ready
 
     def load(self, weights):
@@ -114,11 +115,11 @@ class LateEngine:
 
 def test_a_sample_handed_back_goes_on_with_no_token_lost_or_repeated(world):
     engine, sent, script = LateEngine(), [], deque()
-    link = types.SimpleNamespace(enter=lambda _: None, send=sent.append)
+    link = types.SimpleNamespace(enter=lambda _: None, send=sent.append, receive_batch=lambda: "a batch")
     link.receive = lambda wait: script.popleft() if script else [Stop(True)] * wait
-    sampler = Sampler(engine, tuple, link, build_ranks(tiny.make_plan(), torch.device("cpu")), 0, [9])
+    sampler = Sampler(engine, tuple, link, build_ranks(tiny.make_plan(), torch.device("cpu")), 0, [9], None)
     samples = [Sample(id, np.ones(3, np.int32), Decoding(length)) for id, length in ((0, 10), (1, 8))]
-    script += [[Wake(), Generate(samples)], [], [], [], [], [Train("a batch")]]
+    script += [[Wake(), Generate(samples)], [], [], [], [], [Train()]]
     assert sampler.generate_until_batch() == "a batch" and not engine.awake and engine.in_flight
     handed_back = sent[-1].handed_back
     assert [sample.response_tokens.tolist() for sample in handed_back] == [[0, 1, 2]] * 2
@@ -130,7 +131,8 @@ def test_a_sample_handed_back_goes_on_with_no_token_lost_or_repeated(world):
         (list(range(8)), 8, False),
         (list(range(10)), 10, True),  # its last token is an EOS, which stays and is trained on
     ]
-    script.append([Generate(samples), Train(None)])
+    assert finished[1].per_token["pair"].tolist() == [[token, -token] for token in range(10)]
+    script.append([Generate(samples), Train()])
     engine.awake, sampler.seed = True, 1
     sampler.generate_until_batch()
     assert len(set(engine.seeds)) == 6, "each sample, continuation and --seed draws afresh"

@@ -36,12 +36,13 @@ def test_a_gradient_from_a_sample_with_no_advantage_is_reduced_though_the_last_m
             sample.reward = reward
     plan = tiny.make_plan(tokens_per_gpu=1, reduce_once=True)
     with edits.pasted(edits.source("nll")):
-        assert compare.trainer_for(models / "qwen3-tied", plan, ranks, loss="with_nll").step(batch)["grad_norm"] > 0.01
+        trainer = compare.trainer_for(models / "qwen3-tied", plan, ranks, loss="with_nll")
+        assert compare.step(trainer, batch)["grad_norm"] > 0.01
 
 
 def test_a_sum_over_a_sample_passes_gradients_on():
     values = torch.tensor([1.0, 2.0, 4.0], requires_grad=True)
-    tokens = loss.Tokens(*[values] * 8, samples=torch.tensor([0, 0, 1]))
+    tokens = loss.Tokens(*[values] * 9, reward_parts={}, per_token={}, samples=torch.tensor([0, 0, 1]))
     assert tokens.sample_sum(values).tolist() == [3, 3, 4] and tokens.sample_mean(values).tolist() == [1.5, 1.5, 4]
     assert torch.autograd.grad(tokens.sample_sum(values)[0], values)[0].tolist() == [1, 1, 0]
 
@@ -51,6 +52,7 @@ def test_a_sum_over_a_sample_passes_gradients_on():
     [
         ([1, 0], {}, "kept"),
         ([1, 1], {}, "flat"),
+        ([5, 7], dict(reward_clip=2), "flat"),
         ([1, 1], dict(keep_flat_groups=True), "kept"),
         ([1, 1, 1, 0], dict(pass_rate=(0.1, 0.5)), "out_of_band"),
     ],

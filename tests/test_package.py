@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 
 from launch import ROOT, run
 
@@ -34,9 +35,23 @@ def test_no_import_goes_round_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
 
 
+def test_the_core_and_policy_import_nothing_from_the_edge():
+    """Every one of them is checked, so none does through another."""
+    edge = {name for name in MODULES if part(name) in ("data", "environment", "output", "planning", "runtime")}
+    edge.add("nanogrpo.export")
+    assert {part(name) for name in MODULES if name.count(".") > 1} - set(map(part, edge)) == {"policy"}
+    assert {name: IMPORTS[name] & edge for name in MODULES.keys() - edge if IMPORTS[name] & edge} == {}
+
+
+def test_no_two_classes_have_the_same_name():
+    nodes = (node for path in MODULES.values() for node in ast.parse(path.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_the_scheduler_needs_no_torch():
     assert "False" in run("-c", "import sys, nanogrpo.scheduler; print('torch' in sys.modules)")
 
 
 def test_the_scripts_run_as_modules_from_a_clone():
-    assert "Train a language model" in run("-m", "nanogrpo.train", "--help")
+    assert "Train a language model" in run("-m", "nanogrpo.train", "--help", env={})

@@ -95,13 +95,13 @@ class World:
                 self.weights[rank] = self.broadcasts[rank].popleft()
             case Wake():
                 self.weights[rank] = self.version
-            case Train(batch):
+            case Train():
                 self.hand_backs += sum(len(sample.response_tokens) > 0 for sample in self.running[rank])
                 self.outboxes[rank].append(Progress(handed_back=self.running[rank]))
                 self.running[rank], self.weights[rank] = [], None
                 self.training.add(rank)
-                if batch:
-                    self.check(batch)
+                if rank == 0:
+                    self.check(self.scheduler.batch)
             case Stop(finished):
                 assert finished and not self.running[rank]
                 self.stopped.add(rank)

@@ -4,14 +4,14 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 import transformers
 
 import tiny
 from launch import ROOT
-from nanogrpo.config import Config, check_for_training, parse
+from nanogrpo.config import DEFAULTS, Config, check_for_training, parse
 from nanogrpo.errors import UserError, printable, say_error
 from nanogrpo.loss import check_loss
 from nanogrpo.output.guards import Guards, warn_of_settings
@@ -31,16 +31,14 @@ def test_help_gives_every_flag_a_meaning_and_a_default_without_loading_torch():
     command = [sys.executable, "-X", "importtime", "train.py", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, env={"COLUMNS": "400"})
     assert result.returncode == 0 and " torch" not in result.stderr
-    for field in fields(Config):
-        assert re.search(rf"--{field.name.replace('_', '-')}[ ,][^(]*[a-z]{{3}}.*\. \(default:", result.stdout), (
-            field.name
-        )
+    for name in DEFAULTS:
+        assert re.search(rf"--{name.replace('_', '-')}[ ,][^(]*[a-z]{{3}}.*\. \(default:", result.stdout), name
 
 
 @pytest.mark.parametrize(
     "flags",
     ["--recipe none", "--steps 0", "--lr nan", "--seed -1", "--top-p 1.5", "--engine-args [1]", "--pass-rate 1 0",
-     "--gpus 8", "--group-size 1", "--temperature 0", "--loss ppo", "--minibatches 999", "--dual-clip 0.5",
+     "--group-size 1", "--temperature 0", "--loss ppo", "--minibatches 999", "--dual-clip 0.5",
      "--reward-timeout 9999999999", "--group-size 1000000000", "--gpus 100000 --plan", "--prompts-per-step 9999999",
      "--pass-reward nan", "--steps " + "9" * 30],
 )  # fmt: skip
@@ -182,6 +180,6 @@ def test_text_cannot_steer_the_terminal(capfd):
     assert printable("a\x1b[2J\r[b]é\n") == "a\\x1b[2J\\r[b]é\n"
 
 
-def test_pass_reward_is_a_number_as_in_version_0_1_and_knows_whether_it_was_given():
+def test_pass_reward_is_a_number_and_knows_whether_it_was_given():
     unset, given = parse(args=[]), parse(args=["--pass-reward", "1"])
     assert (unset.pass_reward, unset.given_pass_reward, given.given_pass_reward) == (1.0, None, 1.0)

@@ -11,11 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import compare
 import tiny
-from nanogrpo import loss
+from nanogrpo import export, loss
 from nanogrpo.config import Config
 from nanogrpo.packing import balance, pack, packed_length
-from nanogrpo.runtime import model_files
+from nanogrpo.policy.pretrained import read_small_files
 from nanogrpo.runtime.device import StepMeter, out_of_memory
+from nanogrpo.sample import Sample
 from nanogrpo.trainer import learning_rate
 
 CPU = torch.device("cpu")
@@ -38,7 +39,7 @@ def weights(trainer):
 @pytest.mark.parametrize(("tokens_per_gpu", "micro_batches"), [(1000, 1), (90, 2), (1, 7)])
 def test_one_gradient_for_every_packing(make, tokens_per_gpu, micro_batches):
     trainer = make(plan=dict(tokens_per_gpu=tokens_per_gpu))
-    assert len(trainer.split(tiny.make_batch())[0].micro_batches) == micro_batches
+    assert len(compare.rows(trainer, tiny.make_batch())) == micro_batches
     assert max(compare.against_reference(trainer, tiny.make_batch())[0].values()) < 1e-5
 
 
@@ -74,7 +75,7 @@ def test_each_setting_follows_its_formula_and_changes_the_result(make, settings)
     plain, changed = make(minibatches=2), make(**{"minibatches": 2, **settings})
     batch = tiny.make_batch(((5, (1, 23, 9)), (1, (1, 14)), (12, (71, 2, 5))))
     errors, _ = compare.against_reference(changed, batch)
-    plain.step(batch)
+    compare.step(plain, batch)
     assert max(errors.values()) < 1e-5, errors
     assert (weights(plain) - weights(changed)).abs().max() > 1e-4
 
@@ -83,8 +84,12 @@ def test_each_setting_follows_its_formula_and_changes_the_result(make, settings)
 @pytest.mark.parametrize("settings", [{}, compare.GSPO, compare.EVERYTHING], ids=["default", "gspo", "everything"])
 def test_a_prompt_that_is_computed_once_gives_the_same_gradient(make, settings):
     trainer, batch = make(plan=dict(tokens_per_gpu=1000), **settings), tiny.make_batch(tiny.LONG_PROMPTS)
-    fed = sum(len(micro.row.tokens) for minibatch in trainer.split(batch) for micro in minibatch.micro_batches)
-    bundle = trainer.split(batch)[0].micro_batches[0].row.bundles[0]
+    fed = sum(
+        len(trainer.pack(micro).tokens)
+        for one in compare.own_part(trainer, batch).minibatches
+        for micro in one.micro_batches
+    )
+    bundle = compare.rows(trainer, batch)[0][1].bundles[0]
     assert {type(length) for length in bundle} == {int}  # for CUDA calls
     assert fed == 40 + 29 + 65  # the prompts without their last tokens, and the responses
     assert max(compare.against_reference(trainer, batch)[0].values()) < 1e-5
@@ -104,7 +109,9 @@ def test_flops_are_those_that_torch_counts_in_transformers_own_model(make, model
     for sample in batch.groups[1]:
         sample.reward = 0.5
     expected = counted(94, True) + counted(34, True) + counted(64, False) + counted(24, False)
-    assert make("qwen3").step(batch)["flops"] == pytest.approx(expected, rel=0.01)  # norms' weights are counted too
+    assert compare.step(make("qwen3"), batch)["flops"] == pytest.approx(
+        expected, rel=0.01
+    )  # norms' weights are counted too
 
 
 @pytest.mark.parametrize("shared", [0, 5])
@@ -120,7 +127,8 @@ def test_packed_samples_do_not_see_each_other(make, shared):
 @pytest.mark.parametrize("advantage", ["normalized", "centered"])
 @pytest.mark.parametrize("group", [[0.7] * 8, [0.1] * 3, [0.7] * 7, [1e9 / 3] * 11, [0.3]])
 def test_equal_rewards_give_exactly_no_advantage(advantage, group):
-    result = loss.advantages([group, [0.0, 1.0]], Config(advantage=advantage, whiten_advantages=True))
+    groups = [[Sample(0, [], None, reward=reward) for reward in rewards] for rewards in (group, [0.0, 1.0])]
+    result = loss.advantages(groups, Config(advantage=advantage, whiten_advantages=True))
     assert not result[: len(group)].any() and result[-1] > 0
 
 
@@ -139,8 +147,8 @@ def test_samples_with_no_advantage_get_no_backward_and_the_gradient_is_the_same(
     batch, trainer = tiny.make_batch(), make()
     for sample in batch.groups[2]:
         sample.reward = 0.5
-    learning = [micro for micro in trainer.split(batch)[0].micro_batches if micro.learns]
-    assert sum(len(micro.row.targets) for micro in learning) == 1 + 23 + 9 + 1 + 14
+    learning = [row for micro, row in compare.rows(trainer, batch) if micro.learns]
+    assert sum(len(row.targets) for row in learning) == 1 + 23 + 9 + 1 + 14
     assert max(compare.against_reference(trainer, batch)[0].values()) < 1e-5
 
 
@@ -148,7 +156,7 @@ def test_samples_with_no_advantage_get_no_backward_and_the_gradient_is_the_same(
 def test_a_flat_batch_or_a_gradient_that_is_not_finite_moves_no_weight(make, reward):
     batch, trainer = tiny.make_batch([(3, (4, 5))]), make(advantage="centered", plan=dict(reduce_once=True))
     batch.groups[0][0].reward, batch.groups[0][1].reward = 0.0, reward and 1e300
-    before, stats = weights(trainer), trainer.step(batch)
+    before, stats = weights(trainer), compare.step(trainer, batch)
     assert (
         torch.equal(weights(trainer), before) and stats["skipped_updates"] == bool(reward) and stats["logprob_gap"] > 0
     )
@@ -158,7 +166,9 @@ def test_a_flat_batch_or_a_gradient_that_is_not_finite_moves_no_weight(make, rew
 def test_a_step_that_is_given_up_moves_no_weight(make):
     trainer, answers = make(plan=dict(reduce_once=True)), iter([True, True, False])
     before = weights(trainer)
-    assert trainer.step(tiny.make_batch(), lambda: next(answers)) is None and torch.equal(weights(trainer), before)
+    assert compare.step(trainer, tiny.make_batch(), lambda *_: next(answers)) is None and torch.equal(
+        weights(trainer), before
+    )
 
 
 def test_learning_rate_schedules():
@@ -173,7 +183,7 @@ def test_learning_rate_schedules():
 def test_the_schedule_reaches_the_optimizer(make):
     warm, plain = make(lr=0.04, warmup_steps=4), make(lr=0.01)
     for trainer in warm, plain:
-        trainer.step(tiny.make_batch(last_step=9))
+        compare.step(trainer, tiny.make_batch(last_step=9))
     assert torch.equal(weights(warm), weights(plain))
 
 
@@ -209,7 +219,7 @@ def test_memory_is_flat_from_the_second_step(make, device, offload):
     peaks = []
     for _ in range(5):
         with tiny.peak_bytes(device) as peak:
-            trainer.step(tiny.make_batch([(5, (40, 23))]))
+            compare.step(trainer, tiny.make_batch([(5, (40, 23))]))
         peaks.append(peak.value)
         assert all(parameter.grad is None for parameter in trainer.policy.parameters())
     assert 0 < max(peaks[2:]) <= peaks[1]
@@ -244,7 +254,7 @@ def test_a_model_of_several_files_is_read_and_written(make, models, tmp_path, mo
     original = tiny.load_model(models / kind)
     shutil.copytree(models / kind, tmp_path / "in", ignore=shutil.ignore_patterns("*.safetensors"))
     original.save_pretrained(tmp_path / "in", max_shard_size=100_000)
-    monkeypatch.setattr(model_files, "FILE_BYTES", 100_000)
-    model_files.export_policy(make(tmp_path / "in"), tmp_path / "out", step=1)
+    monkeypatch.setattr(export, "FILE_BYTES", 100_000)
+    export.export_policy(make(tmp_path / "in"), tmp_path / "out", 1, read_small_files(str(tmp_path / "in")))
     assert all(len(list((tmp_path / folder).glob("*.safetensors"))) > 3 for folder in ("in", "out"))
     torch.testing.assert_close(tiny.load_model(tmp_path / "out").state_dict(), original.state_dict(), rtol=0, atol=0)

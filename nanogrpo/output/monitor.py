@@ -80,7 +80,7 @@ class Monitor:
 
     def record(self, write: Callable[..., Any], *args: Any) -> None:
         """After an error nothing more is recorded, or a checkpoint could count whose logs have a gap."""
-        self.records.submit(lambda: self.write_error or self._write(write, *args))
+        self.records.submit(lambda: None if self.write_error else self._write(write, *args))
 
     def view(self, write: Callable[..., Any], *args: Any) -> None:
         self.views.submit(self._write, write, *args)

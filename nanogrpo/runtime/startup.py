@@ -89,9 +89,8 @@ class Startup:
         is_finished = out.is_finished(scheduler.last_step)
         out.record_start(self.users_files, self.inputs, trains=not is_finished)
         if is_finished:
-            say(
-                f"{out.path} is finished, at step {out.ending['step']}. Raise --steps or --epochs to go on. {START_OVER}"
-            )
+            step = out.ending["step"]
+            say(f"{out.path} is finished, at step {step}. Raise --steps or --epochs to go on. {START_OVER}")
             return 0
         out.begin(self.plan, pretrained.COMMITS.get(config.model))
         monitor = Monitor(config, self.plan, scheduler, out, hardware.flops, self.unsampled, partial(self.post, 0))

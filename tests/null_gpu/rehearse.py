@@ -211,9 +211,8 @@ def check_full_size(output, logs):
     working = events[[event["event"] for event in events].index("ready") :]
     for phase, end in ("training", "step"), ("lending", "sleep"):
         first, second = (event["peak"] for event in working if event["event"] == end)
-        print(
-            f"{phase}: peaks of {first / GIB:.1f} and {second / GIB:.1f} GiB, and {events[0][phase] / GIB:.1f} planned"
-        )
+        planned = events[0][phase]
+        print(f"{phase}: peaks of {first / GIB:.1f} and {second / GIB:.1f} GiB, and {planned / GIB:.1f} planned")
         if second > first:
             raise Failure(f"{phase} took {(second - first) / 2**20:.0f} MiB more in the second step")
     if "gives way" in output:
@@ -230,7 +229,8 @@ def rehearse(name, flags=()):
     job = JOBS[name]
     logs, out = SCRATCH / "logs" / name, SCRATCH / "out" / name
     if job.full_size:
-        check_full_size(launch(job, flags, logs), logs)
+        output = launch(job, ["--save-every", 0, *flags], logs)  # this host need not hold a checkpoint
+        check_full_size(output, logs)
         return logs
     shutil.rmtree(out, ignore_errors=True)
     saving = ["--save-every", 20, "--keep-checkpoints", 1] * job.resumes

@@ -10,18 +10,18 @@ import pytest
 
 import tiny
 from launch import ROOT
-from nanogrpo.checkpoint import Manifest, checkpoint_folder
+from nanogrpo.checkpoint import Manifest, checkpoint_folder, checkpoint_steps
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.output import history
-from nanogrpo.output.outdir import OutDir
+from nanogrpo.output.outdir import OutDir, stored_record
 
 
 def begin(config, identity="a"):
     out = OutDir(config, {"model": identity})
-    out.record_start([], trains=True)
-    out.begin(tiny.make_plan())
-    out.append("metrics.jsonl", [{"step": 1, "lr": config.lr}])
+    out.record_start([], {}, trains=True)
+    out.begin(tiny.make_plan(), None)
+    out.append("metrics.jsonl", [{"step": 1, "lr": config.peak_lr}])
     out.lock.close()
     return out
 
@@ -104,3 +104,67 @@ def test_flags_are_compared_with_the_config_of_a_run_that_has_no_history(config,
     (tmp_path / "run/history.jsonl").unlink()
     begin(replace(config, loss="gspo"))
     assert 'changed since this run last trained: --loss from "grpo" to "gspo".' in capsys.readouterr().out
+
+
+def train(folder, steps, rewards=None, **flags):
+    """A start that saves at each of these steps. Returns the checkpoints that are left."""
+    out = OutDir(Config(out=folder, **flags), {"model": "a"})
+    out.record_start([], {}, trains=True)
+    out.begin(tiny.make_plan(), "a commit")
+    for step in steps:
+        (checkpoint := checkpoint_folder(folder, step)).mkdir(parents=True)
+        (checkpoint / "checkpoint.json").write_bytes(Manifest(step, 0, {}, {}).to_json())
+        out.append("metrics.jsonl", [{"step": step, "eval_reward": (rewards or {}).get(step)}])
+        out.prune()
+    out.lock.close()
+    return checkpoint_steps(folder)
+
+
+def test_the_best_checkpoint_stays_and_so_does_the_one_at_which_the_experiment_changed(tmp_path):
+    assert train(tmp_path, range(1, 7), rewards={1: 0.2, 2: 0.9, 3: 0.5}) == [2, 5, 6]
+    assert train(tmp_path, [7, 8], steps=200) == [2, 7, 8]
+    assert train(tmp_path, range(9, 14), rewards={10: 0.95}, lr=0.1) == [8, 10, 12, 13]
+
+
+def test_a_forgotten_flag_deletes_nothing_and_a_given_one_is_heeded(tmp_path):
+    assert train(tmp_path, range(1, 5), keep_checkpoints=100) == [1, 2, 3, 4]
+    assert train(tmp_path, range(5, 9)) == [1, 2, 3, 4, 7, 8]
+    assert train(tmp_path, [9], keep_checkpoints=2) == [8, 9]
+
+
+def test_a_checkpoint_that_is_a_link_or_holds_a_file_of_the_users_stays(tmp_path):
+    train(folder := tmp_path / "run", [1, 2])
+    checkpoint_folder(folder, 1).symlink_to(checkpoint_folder(folder, 1).rename(tmp_path / "elsewhere"))
+    (checkpoint_folder(folder, 2) / "notes.txt").write_text("mine")
+    assert train(folder, [3, 4, 5]) == [1, 2, 4, 5]
+
+
+def test_lines_that_no_checkpoint_covers_are_set_aside(tmp_path):
+    train(tmp_path, [1, 2])
+    before = (tmp_path / "metrics.jsonl").read_text()
+    (tmp_path / "checkpoints").rename(tmp_path / "moved")
+    train(tmp_path, [])
+    assert (tmp_path / "superseded/metrics.jsonl").read_text() == before != (tmp_path / "metrics.jsonl").read_text()
+
+
+@pytest.mark.parametrize("name", ["report.png", "timeline.json", "responses.txt", "profile-rank0.json"])
+def test_a_file_of_the_users_with_one_of_our_names_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"holds {name}"):
+        train(tmp_path, [])
+
+
+def test_an_automatic_restart_with_fresh_keeps_the_hub_commit(tmp_path):
+    with patch.dict(os.environ, TORCHRUN):
+        train(tmp_path, [1], fresh=True)
+        assert stored_record(Config(out=tmp_path, fresh=True))["model_commit"] == "a commit"
+    assert stored_record(Config(out=tmp_path, fresh=True)) == {}
+
+
+def test_an_upgrade_is_one_change_and_other_inputs_are_named(config, tmp_path):
+    [before] = history.read(tmp_path / "run")
+    now = history.describe_start(config, 0, [], {"the evaluation set a": "1", "the evaluation set b": "2"})
+    before["files"] = {f"nanogrpo/old{number}.py": "0" for number in range(97)}
+    before["inputs"] = {"the evaluation set a": "0"}
+    source, evaluation = history.changes(before, now)
+    assert source.endswith("of nanogrpo's source files") and evaluation == "the evaluation set a"

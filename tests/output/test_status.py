@@ -8,8 +8,8 @@ import pytest
 import tiny
 from nanogrpo.config import Config
 from nanogrpo.output import terminal
+from nanogrpo.output.monitor import Monitor
 from nanogrpo.queues import Generate, Progress
-from nanogrpo.runtime.coordinator import TrainingCoordinator
 from nanogrpo.sample import Prompt, Score
 from nanogrpo.scheduler import Scheduler
 
@@ -37,11 +37,11 @@ def test_the_status_follows_a_step_through_its_phases():
     prompt = Prompt("a", np.ones(2, np.int32), "", None, "source")
     config = Config(prompts_per_step=1, group_size=2, max_staleness=0, eval_every=0)
     scheduler = Scheduler(config, tiny.make_plan(engine="vllm"), lambda position: prompt, last_step=3)
-    coordinator = SimpleNamespace(scheduler=scheduler, micro_batches=(3, 8))
+    monitor = SimpleNamespace(scheduler=scheduler, micro_batches=(3, 8))
     seen = []
 
     def look():
-        seen.append(TrainingCoordinator.describe_work(coordinator))
+        seen.append(Monitor.describe_work(monitor))
 
     look()
     scheduler.trained()

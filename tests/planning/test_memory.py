@@ -44,7 +44,7 @@ def test_kv_bytes_are_those_of_transformers_own_cache(kind):
     assert kv_bytes_per_token(model.config, "float32", 1) == per_token
     assert kv_bytes_per_token(model.config, "bfloat16", 2) == per_token // 4
     assert kv_bytes_per_token(model.config, "bfloat16", 4) == per_token // 4  # 2 KV heads, so each is held twice
-    assert kv_bytes_per_token(model.config, "bfloat16", 1, '{"kv_cache_dtype": "fp8_e5m2"}') == per_token // 4
+    assert kv_bytes_per_token(model.config, "fp8", 1) == per_token // 4
 
 
 def test_the_counter_sees_tensors_come_and_go_and_not_their_views():
@@ -61,7 +61,7 @@ def test_on_a_cpu_a_large_vocabularys_logits_go_back_to_the_system():
     script = """if True:
         import psutil, torch
         from nanogrpo.runtime.device import tune_allocator
-        tune_allocator(torch.device("cpu"), 151936)
+        tune_allocator(torch.device("cpu"), 151936, False)
         before = psutil.Process().memory_info().rss
         for rows in 512, 50, 49, 48:  # a row's last chunk has any size
             torch.ones(rows, 151936)

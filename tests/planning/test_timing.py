@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from test_plan import MOE, cpu, job, plan_of, refusal, with_flags
+from test_plan import MOE, cpu, job, plan_of, refusal
 
 import tiny
 from bench.simulation import Job, Simulation
 from nanogrpo.engine import _cheaper_decoding
 from nanogrpo.errors import UserError
-from nanogrpo.output.timeline import ADVICE, Timeline
-from nanogrpo.planning.advice import Advisor
+from nanogrpo.output.timeline import Timeline
+from nanogrpo.planning import decoding
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import Costs, flat_share, step_time, with_measurements
@@ -28,9 +28,24 @@ def seconds(flags):
 
 def test_a_decode_step_reads_the_cache_and_then_the_weights():
     costs = Costs(*job(f"{EIGHT_B} H100"), plan_of(f"{EIGHT_B} H100"))
-    # 36 layers x 8 heads x 128 x 2 x 2 bytes a token, and 8.19B parameters, at three quarters of 3,350 GB/s
-    assert costs.decode_step(50, 200_000) == pytest.approx((200_000 * 147_456 + 16.38e9) / 2.5125e12 + 0.002, rel=1e-3)
-    assert costs.decode_step(512, 0) == pytest.approx(2 * 8.19e9 * 512 / 494.5e12 + 0.002, rel=1e-3)
+    # 36 layers x 8 heads x 128 x 2 x 2 bytes a token, and 8.19B parameters, at 0.88 of 3,350 GB/s
+    assert costs.decode_step(50, 200_000) == pytest.approx((200_000 * 147_456 + 16.38e9) / 2.948e12 + 0.001, rel=1e-3)
+    assert costs.decode_on_gpu(512, 0) == pytest.approx(2 * 8.19e9 * 512 / (0.65 * 989e12) + 0.001, rel=1e-3)
+
+
+def test_slow_links_and_offload_cost_time_and_the_plan_says_what_it_assumed():
+    moe = "--recipe qwen3-30b-32k --gpus 32 --gpu A100-80G"
+    on_ethernet, usual = job(f"{moe} --network-gbps 25"), plan_of(moe)
+    assert seconds(moe) < seconds(f"{moe} --network-gbps 25") < 0.8 * step_time(*on_ethernet, usual).seconds
+    text = explain(*job(moe), usual)
+    assert "NVLink" in text and "--network-gbps 1600" in text and "366.4 GB for each checkpoint" in text
+
+    flags = f"{EIGHT_B} H100 --rollout-gpus 2 --tp 2"
+    config, model, hardware = job(flags)
+    plan = plan_of(flags)
+    training = step_time(config, model, hardware, plan).training
+    assert step_time(config, model, replace(hardware, name="NVIDIA H100 PCIe"), plan).training > 1.2 * training
+    assert step_time(config, model, hardware, replace(plan, offload=True)).training > 1.2 * training
 
 
 def test_flat_shares_at_other_sizes_follow_from_one():
@@ -67,7 +82,7 @@ def test_the_split_and_the_expert_layout_are_the_fastest_and_the_reason_is_true(
 def test_the_plan_gives_a_labelled_time_and_speed_ups_that_hold():
     flags = f"{EIGHT_B} H100 --expect-tokens 3000"
     text = explain(*job(flags), plan_of(flags))
-    assert f"Estimate, not checked on any GPU: a step takes about {seconds(flags) / 60:.0f} minutes" in text
+    assert f"Estimate, from others' published figures: a step takes about {seconds(flags) / 60:.0f} minutes" in text
     speed_ups = dict(re.findall(r"  (--.*?) +([\d.]+) times as fast", text))
     assert {"--fast", "--kl-coef 0", "--pilot-samples 4"} <= speed_ups.keys()
     for change, gain in speed_ups.items():
@@ -102,11 +117,31 @@ def test_fast_takes_what_pays_and_says_why_not_the_rest():
         plan = plan_of(f"{flags} --fast")
         return (plan.kv_dtype, plan.draft_tokens), summarize(*job(f"{flags} --fast"), plan)
 
-    assert taken(f"{EIGHT_B} H100 --expect-tokens 7000")[0] == ("fp8", 3)
+    assert taken(f"{EIGHT_B} H100 --expect-tokens 7000")[0] == ("fp8", 0)
     chosen, text = taken(f"{EIGHT_B} A100-80G")
-    assert chosen == ("fp8", 0) and "decoding: --kv-dtype fp8" in text and "--draft-tokens 3: before Hopper" in text
+    assert chosen == ("fp8", 0) and "decoding: --kv-dtype fp8" in text
     assert "leaves out --kv-dtype fp8: this model" in taken("--recipe qwen2.5-7b-12k --gpus 8 --gpu H100")[1]
     assert plan_of(f"{EIGHT_B} H100").kv_dtype is None
+    assert "leaves out --engine-weights fp8: quantizing" in taken("--recipe qwen3-30b-32k --gpus 32 --gpu H100")[1]
+
+
+def test_what_needs_flashinfer_is_refused_where_it_cannot_be_built(monkeypatch, tmp_path):
+    def plan(gpu, **flags):
+        config, model, hardware = job(f"{EIGHT_B} {gpu}")
+        return make_plan(replace(config, gpu=None, **flags), model, hardware)  # as on such a machine
+
+    monkeypatch.setattr("nanogrpo.planning.planner.Planner.choose_engine", lambda _: "vllm")
+    monkeypatch.setattr(decoding.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    for gpu, flags in ("A100-80G", {"kv_dtype": "fp8"}), ("B200", {}):
+        with pytest.raises(UserError, match="vllm download-kernels"):
+            plan(gpu, **flags)
+    assert plan("A100-80G", fast=True).kv_dtype is None and plan("H100", kv_dtype="fp8").kv_dtype == "fp8"
+    (tmp_path / "bin").mkdir()
+    for name in "nvcc", "ninja":
+        (tmp_path / "bin" / name).touch(0o755)
+    assert plan("A100-80G", fast=True).kv_dtype == "fp8" and plan("B200")
 
 
 def test_fp8_leaves_more_room_for_the_cache_and_an_a100_gets_the_scheme_that_it_can_run(monkeypatch):
@@ -116,17 +151,9 @@ def test_fp8_leaves_more_room_for_the_cache_and_an_a100_gets_the_scheme_that_it_
     assert weights.rollout_kv_tokens - plain.rollout_kv_tokens == pytest.approx(6.95e9 / 147_456, rel=0.01)
     for capability, scheme in ((8, 0), "fp8_per_tensor"), ((8, 9), "fp8_per_channel"):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, known=capability: known)
-        assert _cheaper_decoding(weights, torch.device("cuda")) == {"quantization": scheme}
-
-
-@pytest.mark.parametrize("flags", ["--gpus 1 --gpu H100", "--recipe qwen2.5-7b-12k --gpus 8 --gpu H100 --tp 4"])
-def test_the_verdict_advises_only_what_the_planner_takes(flags):
-    advisor = Advisor(*job(flags), plan_of(flags))
-    advice = [advisor.against(loss, 0.2) for loss in [*ADVICE, "empty engines"]]
-    changes = [change for text in advice for change in re.findall(r"--[a-z-]+ \d+", text)]
-    assert changes and all("times as fast" in text for text in advice if "--" in text)
-    for change in changes:
-        assert make_plan(with_flags(advisor.config, change), advisor.architecture, advisor.hardware)
+        expected = {"quantization": scheme, "quantization_config": {"ignore": ["*.mlp.gate"]}}
+        expected |= {"moe_backend": "triton"} if scheme == "fp8_per_channel" else {}
+        assert _cheaper_decoding(weights, torch.device("cuda")) == expected
 
 
 def test_the_verdict_names_engines_that_are_busy_but_nearly_empty():
@@ -136,10 +163,7 @@ def test_the_verdict_names_engines_that_are_busy_but_nearly_empty():
 
     def said(samples, cache):
         line = {"generated_tokens": 9, "engine_batch_size": samples, "kv_cache_use": cache}
-        return timeline.empty_engines([line], lambda loss, share: loss)
+        return timeline.empty_engines([line])
 
-    assert (
-        said(12, 0.09)
-        == "Engines were busy but nearly empty: 12 samples at a time, in 9% of their cache. empty engines"
-    )
+    assert said(12, 0.09).startswith("Engines were busy but nearly empty: 12 samples at a time, in 9% of their cache.")
     assert said(12, 0.8) is said(400, 0.1) is None

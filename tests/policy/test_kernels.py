@@ -244,3 +244,16 @@ def test_on_a_gpu_the_trial_has_the_real_vocabulary_and_a_long_block_without_a_m
     next(trial.Trial(architecture, torch.device("cuda"), torch.bfloat16).head(record))
     assert seen == [2000]
     assert any(queries != keys and min(max(queries), max(keys)) > 256 for queries, keys in trial.ATTENTION_BLOCKS)
+
+
+def test_where_grouped_mm_has_no_kernel_a_loop_takes_its_place_that_never_waits_in_the_backward(monkeypatch):
+    model = tiny.make_model("moe").config
+    for capability, first in ((8, 0), kernels.looped_grouped), ((9, 0), kernels.torch_grouped):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, known=capability: known)
+        assert kernels.candidates(model, torch.device("cuda"), torch.bfloat16)["grouped"][0] is first
+    x, weights = torch.randn(9, 4, requires_grad=True), torch.randn(3, 5, 4, requires_grad=True)
+    out = kernels.looped_grouped(x, weights, torch.tensor([2, 2, 9]))
+    expected = torch.einsum("ri,roi->ro", x, weights[[0] * 2 + [2] * 7])
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    for ours, theirs in zip(*((y, *torch.autograd.grad(y.square().sum(), (x, weights))) for y in (out, expected))):
+        assert torch.allclose(ours, theirs, atol=1e-5)

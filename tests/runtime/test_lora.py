@@ -26,7 +26,7 @@ FORMAT_2 = ROOT / "tests/fixtures/format-2"
 
 def test_the_learning_rate_is_ten_times_the_default_unless_it_is_given():
     def rate(flags):
-        return parse(args=flags.split()).lr
+        return parse(args=flags.split()).peak_lr
 
     assert [rate(""), rate("--lora-rank 8"), rate("--lora-rank 8 --lr 1e-6")] == [1e-6, 1e-5, 1e-6]
     assert [rate("--recipe demo"), rate("--recipe demo --lora-rank 8"), rate("--recipe qwen3-8b-lora")] == [
@@ -34,7 +34,10 @@ def test_the_learning_rate_is_ten_times_the_default_unless_it_is_given():
         1e-4,
         1e-5,
     ]
-    assert replace(replace(Config(), lora_rank=8), seed=1).lr == 1e-5
+    assert replace(replace(Config(), lora_rank=8), seed=1).peak_lr == 1e-5
+    assert (
+        replace(Config(lora_rank=8), lora_rank=None).peak_lr == replace(Config(), lora_rank=8, lr=1e-6).peak_lr == 1e-6
+    )
 
 
 @pytest.mark.parametrize(

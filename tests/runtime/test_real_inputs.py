@@ -9,7 +9,6 @@ import torch
 
 import tiny
 from launch import REWARDS, ROOT, lines, run_many, task
-from nanogrpo.runtime.remote import LONGEST_SENT_AT_ONCE
 
 NUMINA = ROOT.parent / "shared/data/numina/numinamath_tir_test.parquet"
 MINE = """
@@ -45,7 +44,7 @@ def jobs(models, tmp_path_factory):
     mine.write_text(MINE)
     small = (*task(models), "--max-new-tokens", 6, "--lr", 0.01)
     first = ("train.py", *small, "--save-rollouts", "--out", folder / "first")
-    first += ("--eval-data", prompts, "--eval-prompts", 3, "--max-prompt-tokens", 128)
+    first += ("--eval-data", prompts, "--eval-prompts", 3, "--max-prompt-tokens", 128, "--force")
     first += ("--reward", f"{mine}:always_in_format", "math", f"{mine}:reward", f"{REWARDS}:varied,weight=0.1")
     checkpoint = folder / "first/checkpoints/step-000003"
     pilot = ("train.py", *small, "--reward", f"{mine}:flat_for_most", f"{mine}:group_size", "--epochs", 1)
@@ -115,9 +114,9 @@ def test_the_learning_rate_decays_to_its_end_though_groups_are_dropped(jobs):
     assert len(rates) == 7 and rates == sorted(rates, reverse=True) and rates[-1] <= 0.01 * 2 / 8
 
 
-def test_long_answers_reach_the_trainer_by_their_own_way(jobs):
+def test_long_answers_reach_the_trainer_whole(jobs):
     [line] = lines(jobs[0] / "long/metrics.jsonl")
-    assert line["response_length_max"] > LONGEST_SENT_AT_ONCE and line["logprob_gap"] < 1e-3
+    assert line["response_length_max"] > 512 and line["logprob_gap"] < 1e-3
 
 
 def test_a_pilot_spares_flat_groups_and_a_trl_function_still_gets_the_whole_of_the_others(jobs):

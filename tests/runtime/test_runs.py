@@ -25,7 +25,7 @@ def async_run(models, tmp_path_factory):
         "--max-new-tokens", 150, "--lr", 1e-4, "--save-rollouts", "--save-every", 2, "--keep-checkpoints", 3,
         "--eval-data", f"{models / 'prompts.jsonl'},name=a", f"{models / 'prompts.jsonl'},name=b", "--eval-every", 5,
         "--eval-prompts", 3, "--eval-samples", 4, "--eval-temperature", 1, "--eval-max-new-tokens", 9,
-        "--pass-reward", 0.5, "--wandb", "test", "--profile-step", 2, ranks=3,
+        "--force", "--pass-reward", 0.5, "--wandb", "test", "--profile-step", 2, ranks=3,
         env={"WANDB_MODE": "offline", "VLLM_LOGGING_LEVEL": "ERROR"},
     )  # fmt: skip
     return out, output
@@ -111,7 +111,7 @@ ON_GPUS = {"one GPU": ("qwen3-tied", 1, ""), "a rollout rank": ("qwen2", 2, "--r
     + [pytest.param(*case, True, id=f"{name}, cuda", marks=gpu(count=case[1])) for name, case in ON_GPUS.items()],
 )
 def test_vllm_stays_in_sync_under_large_steps_and_loads_the_export(models, tmp_path, kind, ranks, flags, on_gpu):
-    options = dict(gpu=on_gpu, env={"TRITON_F32_DEFAULT": "ieee"})
+    options = dict(gpu=True, env={"TRITON_F32_DEFAULT": "ieee"}) if on_gpu else {}
     run(
         "train.py",
         *task(models, kind, engine="vllm"),
@@ -193,12 +193,12 @@ def test_a_broken_sync_stops_the_run_at_its_first_step(models, tmp_path):
 @pytest.mark.parametrize(
     ("reward", "flags", "verdict"),
     [
-        ("slow", "--steps 3", "waited for rewards. Try --reward-workers 2, to be up to"),
-        ("varied", "--steps 4 --max-staleness 0 --minibatches 16", "Try --max-staleness 4 or --rollout-gpus 0"),
+        ("slow", "--steps 3", "waited for rewards. Raise --reward-workers"),
+        ("varied", "--steps 4 --max-staleness 0 --minibatches 16", "Raise --max-staleness, or set --rollout-gpus 0"),
         (
             "varied",
             "--steps 9 --max-staleness 2 --minibatches 16 --kl-coef 0.1 --no-lend",
-            "with the next batch ready. Try --rollout-gpus 0 --lend",
+            "with the next batch ready. There are too few trainers: lower --rollout-gpus",
         ),
     ],
 )
@@ -216,6 +216,7 @@ def test_the_verdict_names_what_was_made_slow(models, tmp_path, reward, flags, v
     [
         ("--data missing.jsonl", "missing.jsonl"),
         ("--model ./nowhere", "not a folder"),
+        ("--gpus 8", "they need --plan"),
         ("--rollout-gpus 2", "Sizes that work: 0, 1"),
     ],
 )
@@ -240,3 +241,14 @@ def test_a_run_that_has_nothing_left_to_learn_saves_before_it_stops(models, tmp_
     flags = ("--max-new-tokens", 2, "--max-staleness", 0, "--out", tmp_path)
     assert "were flat" in refused("train.py", *task(models, reward="varied_at_first"), *flags)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
+
+
+def test_a_kernel_that_gives_way_on_one_rank_alone_is_named(models, tmp_path):
+    flags = *task(models), "--max-new-tokens", 2, "--steps", 1, "--rollout-gpus", 0, "--out", tmp_path
+    output = run("tests/support/with_fault.py", "kernel", *flags, ranks=2)
+    assert "rank 1: chunked_head gives way" in output and output.count("gives way") == 1
+
+
+def test_gradients_that_are_never_finite_save_before_they_stop_the_run(models, tmp_path):
+    error = refused("tests/support/with_fault.py", "gradient", *task(models), "--max-new-tokens", 2, "--out", tmp_path)
+    assert "not finite in 3 steps" in error and list(tmp_path.glob("checkpoints/step-00000[34]"))

@@ -11,9 +11,10 @@ import reference
 import tiny
 from nanogrpo.config import Config
 from nanogrpo.layout import build_ranks
+from nanogrpo.packing import split
 from nanogrpo.policy.kernels import choose_kernels
 from nanogrpo.policy.pretrained import read_architecture
-from nanogrpo.trainer import build_trainer
+from nanogrpo.train import build_trainer
 
 # Adam's default epsilon would turn rounding in a tiny gradient into a whole step.
 BASE = Config(max_new_tokens=100, temperature=0.8, lr=0.01, adam_eps=0.01, max_grad_norm=1e6)
@@ -28,7 +29,7 @@ def trainer_for(folder, plan, ranks, kernels=None, **settings):
     architecture, key = read_architecture(config), (folder, ranks.device, plan.dtype)
     if not kernels and key not in KERNELS:
         KERNELS[key] = choose_kernels(architecture, ranks.device, getattr(torch, plan.dtype))
-    with patch("nanogrpo.trainer.choose_kernels", return_value=kernels or KERNELS[key]):
+    with patch("nanogrpo.train.choose_kernels", return_value=kernels or KERNELS[key]):
         return build_trainer(config, plan, architecture, ranks)
 
 
@@ -44,6 +45,21 @@ def ranks_for(plan, device):
 
     with patch.object(dist, "new_group", new_group), patch.object(dist.device_mesh, "new_group", new_group):
         return build_ranks(plan, device)
+
+
+def own_part(trainer, batch):
+    """What the coordinator would send to this trainer."""
+    replicas = split(batch, trainer.config, trainer.plan, trainer.policy.model.config)
+    return replicas[trainer.ranks.rows.get_local_rank("dp")]
+
+
+def step(trainer, batch, *args):
+    return trainer.step(own_part(trainer, batch), *args)
+
+
+def rows(trainer, batch):
+    """Each micro-batch of the first minibatch, with its packed row."""
+    return [(micro, trainer.pack(micro)) for micro in own_part(trainer, batch).minibatches[0].micro_batches]
 
 
 def whole(tensor, trainer):
@@ -68,10 +84,10 @@ def against_reference(trainer, batch, model=None, base=None):
         return update()
 
     trainer.update = watched_update
-    stats = trainer.step(batch)
+    stats = step(trainer, batch)
     trainer.update = update
     loss, expected = reference.train_step(model, batch, config, base)
-    norms = [torch.cat([gradient.flatten() for gradient in step.values()]).double().norm().item() for step in expected]
+    norms = [torch.cat([gradient.flatten() for gradient in one.values()]).double().norm().item() for one in expected]
     weights = {name: whole(parameter, trainer) for name, parameter in trained().items()}
     assert all(got.keys() == wanted.keys() for got, wanted in zip(seen, expected, strict=True)) and min(norms) > 0.05
     errors = {

@@ -18,11 +18,23 @@ EDITS = {
     "sequence_mask": dict(loss="masked"),
     "cispo": dict(loss="cispo"),
     "nll": dict(loss="with_nll"),
+    "gdpo": {},
+    "named values": dict(loss="named"),
 }
 REWARDS = [1.0, 0.0, 0.25], [1.0, 1.0], [0.0, 1.5, 0.5]  # the second group is flat, and passes
 
 
+NAMED_VALUES = """
+def named(tokens, config):
+    loss, was_clipped = grpo(tokens, config)
+    return loss * tokens.per_token["pair"][:, 1] * (1 + tokens.reward_parts["style"].nan_to_num()), was_clipped
+LOSSES["named"] = named
+"""
+
+
 def source(name):
+    if name == "named values":
+        return NAMED_VALUES
     return (ROOT / "examples/loss_edits" / f"{name}.py").read_text()
 
 
@@ -40,8 +52,27 @@ def make_batch(model):
     for group, rewards in zip(batch.groups, REWARDS):
         for index, (sample, reward) in enumerate(zip(group, rewards)):
             sample.reward = reward
+            style = {"style": random.uniform(0, 0.1)} if group is not batch.groups[1] else {}
+            sample.reward_parts = {"right": reward - sum(style.values()), **style}
+            sample.per_token = {"pair": random.random((len(sample.logprobs), 2), np.float32)} if index != 2 else {}
             sample.logprobs += random.normal(0.6 if index % 2 else -0.3, 0.2, len(sample.logprobs)).astype(np.float32)
     return batch
+
+
+def gdpo_advantage(sample, batch):
+    """Each part is standardized within its group, and their sum within the batch."""
+
+    def standard(value, among):
+        return (value - np.mean(among)) / (np.std(among, ddof=1) + 1e-6)
+
+    sums = {
+        one: sum(
+            standard(value, [other.reward_parts[part] for other in group]) for part, value in one.reward_parts.items()
+        )
+        for group in batch.groups
+        for one in group
+    }
+    return standard(sums[sample], list(sums.values()))
 
 
 def advantage(name, sample, group):
@@ -66,12 +97,15 @@ def expected_gradient(name, model, batch):
         for sample in group:
             logprobs = tiny.logprobs_of(model, sample.prompt_tokens, sample.response_tokens, 0.8)
             ratio = (logprobs.detach() - torch.tensor(sample.logprobs)).exp()
-            score = advantage(name, sample, group)
+            score = gdpo_advantage(sample, batch) if name == "gdpo" else advantage(name, sample, group)
             factor = score * (ratio.clamp(0.8, 1.2) if name == "cispo" else ratio.clamp(max=2))
             if name == "sequence_mask" and score < 0 and -ratio.log().mean() > 0.1:
                 factor = 0
             if name == "nll" and sample.reward >= 1:
                 factor = factor + 0.1
+            if name == "named values":
+                pairs = sample.per_token.get("pair", np.zeros((len(logprobs), 2)))
+                factor = factor * torch.tensor(pairs[:, 1]) * (1 + sample.reward_parts.get("style", 0))
             total -= (factor * logprobs).sum()
     tokens = sum(len(sample.logprobs) for group in batch.groups for sample in group)
     return torch.cat([part.flatten() for part in torch.autograd.grad(total / tokens, list(model.parameters()))])
@@ -86,7 +120,7 @@ def check(name, folder, plan, ranks):
         pasted(source(name)),
         patch.object(trainer.optimizer, "zero_grad"),
     ):
-        metrics = trainer.step(batch)
+        metrics = compare.step(trainer, batch)
     ours = dict(trainer.policy.named_parameters())
     got = torch.cat([compare.whole(ours[key].grad, trainer).flatten() for key, _ in model.named_parameters()])
     from_paper, from_grpo = ((got - expected_gradient(x, model, batch)).abs().max().item() for x in (name, "grpo"))

@@ -1,6 +1,7 @@
 """Start real jobs as a user would, always with a time-out, and see that they leave nothing behind."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -14,6 +15,9 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 REWARDS = ROOT / "tests" / "support" / "rewards_for_tests.py"
+# These need nothing done before torch loads, so they can be forked from a process that has loaded it.
+FORKED = {"train.py", "rollout.py", "-m"}
+FORKED |= {f"tests/support/{name}.py" for name in ("many_jobs", "with_fault", "on_ranks", "on_engine", "sweep")}
 
 
 def task(models, kind="qwen3-tied", reward="varied", engine="transformers"):
@@ -22,6 +26,15 @@ def task(models, kind="qwen3-tied", reward="varied", engine="transformers"):
         *("--prompts-per-step", 4, "--group-size", 4, "--max-prompt-tokens", 64, "--max-new-tokens", 40),
         *("--reward-workers", 1, "--engine", engine),
     ]
+
+
+def environment_for(gpu):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+
+
+def error_lines(output):
+    return [line for line in output.splitlines() if line.startswith("error:")]
 
 
 class Job:
@@ -38,9 +51,7 @@ class Job:
     ):
         torchrun = ["-m", "torch.distributed.run", *launcher, "--nproc_per_node", ranks] if ranks else []
         self.mark = uuid.uuid4().hex  # every process that the job starts inherits it
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, "TEST_JOB": self.mark}
-        environment |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+        environment = environment_for(gpu) | {"TEST_JOB": self.mark} | (env or {})
         self.log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
         command = [str(part) for part in (*prefix, sys.executable, *torchrun, script, *args)]
         self.process = subprocess.Popen(
@@ -62,7 +73,7 @@ class Job:
 
     @property
     def errors(self):
-        return [line for line in self.output.splitlines() if line.startswith("error:")]
+        return error_lines(self.output)
 
     def processes(self):
         found = psutil.process_iter(["environ", "status"])
@@ -95,10 +106,33 @@ class Job:
         return status
 
 
+@functools.cache
+def preloaded(with_vllm):
+    """It ends with its input, and so with this process."""
+    command = [sys.executable, "-u", "tests/support/preloaded.py", *["vllm"] * with_vllm]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=ROOT, env=environment_for(gpu=False), **pipes)
+
+
+def to_the_end(script, *args, timeout, ranks=None, **options):
+    """A job's exit status and output. Any option of Job's, such as `env={}`, has it start as a user's does."""
+    if sys.platform != "linux" or script not in FORKED or options not in ({}, {"gpu": False}):
+        with Job(script, *args, ranks=ranks, **options) as job:
+            return job.wait(timeout), job.output
+    command = [script, *map(str, args)]
+    server = preloaded(with_vllm="vllm" in command)
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        print(json.dumps(dict(command=command, ranks=ranks, log=log.name, timeout=timeout)), file=server.stdin, flush=True)
+        status, output = json.loads(server.stdout.readline()), log.read()
+    assert isinstance(status, int), f"{status}:
+{output}"
+    return status, output
+
+
 def run(script, *args, timeout=900, **options):
-    with Job(script, *args, **options) as job:
-        assert job.wait(timeout) == 0, job.output
-    return job.output
+    status, output = to_the_end(script, *args, timeout=timeout, **options)
+    assert status == 0, output
+    return output
 
 
 def run_many(jobs, **options):
@@ -112,10 +146,9 @@ def run_many(jobs, **options):
 
 def refused(script, *args, **options):
     """The one error line of a job that must fail."""
-    with Job(script, *args, **options) as job:
-        assert job.wait(300) != 0, job.output
-    assert len(job.errors) == 1, job.output
-    return job.errors[0]
+    status, output = to_the_end(script, *args, timeout=300, **options)
+    assert status != 0 and len(error_lines(output)) == 1, output
+    return error_lines(output)[0]
 
 
 def lines(path):

@@ -21,8 +21,9 @@ from bench import trace
 from bench.models import architecture
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan
-from nanogrpo.model import Policy, build_policy
-from nanogrpo.packing import pack
+from nanogrpo.model import Policy
+from nanogrpo.packing import pack, split
+from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
 
 MODEL = "Qwen/Qwen3-8B"
@@ -44,6 +45,7 @@ PLAN = Plan(
     rollout_kv_tokens=0,
     lender_kv_tokens=0,
     engine_max_samples=0,
+    kv_bytes=0,
 )
 CONFIG = Config(max_prompt_tokens=1, max_new_tokens=TOKENS)
 
@@ -114,13 +116,13 @@ def micro_batch(name: str, **layout: Any) -> list[Launch]:
     """Rank 0's launches for one micro-batch of a two-layer model."""
     plan = replace(PLAN, **layout)
     with trace.fake_world(plan) as ranks, trace.traceable_kernels(True, "bfloat16", 1) as kernels:
-        policy = build_policy(architecture(name, num_hidden_layers=2), plan, kernels, ranks)
+        policy = build_policy(architecture(name, num_hidden_layers=2), plan, kernels, ranks, False, None)
         with FakeTensorMode(allow_non_fake_inputs=True):
             policy.materialize(offload=False)
             trainer = Trainer(CONFIG, plan, policy)
-            minibatch = trainer.split(trace.fullest_batch(CONFIG, plan, 2))[0]
+            minibatch = split(trace.fullest_batch(CONFIG, plan, 2), CONFIG, plan, policy.model.config)[0].minibatches[0]
             with recording() as launches:
-                trainer.forward_backward(minibatch.micro_batches[-1], minibatch, last=True)
+                trainer.forward_backward(minibatch.micro_batches[-1], minibatch, None)
     return launches
 
 

@@ -41,7 +41,7 @@ def check_lora_with_windows(folder, plan, ranks):
     plain = kernels.Kernels(flash.PlainAttention(), kernels.plain_rms_norm, kernels.plain_swiglu, kernels.plain_head)
     choices = (plan, fastest_kernels(architecture, ranks.device, plan.dtype)), (replace(plan, dtype="float32"), plain)
     trainers = (compare.trainer_for(folder, one, ranks, chosen, lora_rank=4, kl_coef=0.1) for one, chosen in choices)
-    return {"norms": [trainer.step(tiny.make_batch(SHARED_PROMPT))["grad_norm"] for trainer in trainers]}
+    return {"norms": [compare.step(trainer, tiny.make_batch(SHARED_PROMPT))["grad_norm"] for trainer in trainers]}
 
 
 def check_sync(trainer, architecture, plan, ranks):

@@ -4,15 +4,17 @@ import gc
 import json
 import os
 import sys
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import torch
 
 import tiny
-from nanogrpo import engine as engine_vllm
 from nanogrpo.config import Config
+from nanogrpo.engine import VllmEngine
 from nanogrpo.layout import build_ranks
+from nanogrpo.planning.memory import kv_bytes_per_token
 from nanogrpo.policy import vllm_workarounds
 from nanogrpo.policy.pretrained import eos_ids, load_tokenizer, read_architecture
 from nanogrpo.runtime.engine_transformers import TransformersEngine
@@ -28,7 +30,8 @@ config = Config(
 )
 device = join_world()
 plan = tiny.make_plan(engine=name, **json.loads(sys.argv[4] if sys.argv[4:] else "{}"))
-engines = {"vllm": engine_vllm.VllmEngine, "transformers": TransformersEngine}
+plan = replace(plan, kv_bytes=kv_bytes_per_token(read_architecture(config), plan.kv_dtype or plan.dtype, 1))
+engines = {"vllm": VllmEngine, "transformers": TransformersEngine}
 engine = engines[name](
     config, plan, read_architecture(config), build_ranks(plan, device), eos_ids(folder, load_tokenizer(config))
 )

@@ -19,6 +19,7 @@ from nanogrpo.errors import fail, quiet_libraries
 from nanogrpo.export import export_policy
 from nanogrpo.layout import share
 from nanogrpo.policy.experts import MixtureOfExperts
+from nanogrpo.policy.pretrained import read_small_files
 from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 
@@ -72,7 +73,7 @@ def starve_experts(trainer, model):
 
 def save(trainer, out, step):
     sent = queue.SimpleQueue()
-    saver = checkpoint.Saver(trainer, out, 0, SimpleNamespace(send=sent.put, enter=lambda _: None, fail=fail))
+    saver = checkpoint.Saver(trainer, out, 0, SimpleNamespace(send=sent.put, enter=lambda _: None, fail=fail), {})
     saver.save(step)
     saver.wait()
     parts = [None] * trainer.plan.trainers
@@ -97,7 +98,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     result["default"], stats = compare.against_reference(trainer, tiny.make_batch())
     result["stats"] = stats
     batch, sharing = tiny.make_batch(tiny.LONG_PROMPTS), compare.trainer_for(models / kind, plan, ranks)
-    result["shares"] = any(bundle[0] for micro in sharing.split(batch)[0].micro_batches for bundle in micro.row.bundles)
+    result["shares"] = any(bundle[0] for _, row in compare.rows(sharing, batch) for bundle in row.bundles)
     result["shared prompts"] = compare.against_reference(sharing, batch)[0]
     masked = tiny.with_tool_turns(tiny.make_batch())
     result["tool turns"] = errors(masked, loss_mean="sample" if kind.endswith("tied") else "token", entropy_coef=0.1)
@@ -118,13 +119,13 @@ def check_trainer(models, kind, plan, ranks, out, saved):
         result["starved"], stats = compare.against_reference(starved, tiny.make_batch(), model)
         assert stats["experts_unused_share"] == 5 / 8
 
-    trainer.step(tiny.make_batch(seed=1))
-    export_policy(trainer, out / "model", 2)
+    compare.step(trainer, tiny.make_batch(seed=1))
+    export_policy(trainer, out / "model", 2, read_small_files(trainer.config.model))
     dist.barrier(ranks.trainers_host)
     exported = tiny.load_model(out / "model")
     save(trainer, out, 2)
     before, saved[kind] = saved.get(kind), (out, state(trainer))
-    result["export_gap"] = trainer.step(tiny.on_policy(tiny.make_batch(seed=2), exported, 0.8))["logprob_gap"]
+    result["export_gap"] = compare.step(trainer, tiny.on_policy(tiny.make_batch(seed=2), exported, 0.8))["logprob_gap"]
     checkpoint.restore(trainer, (before or saved[kind])[0], 2)  # what the layout before this one wrote
     now = state(trainer)
     result["restored"] = all(torch.equal(now[name], x) for name, x in (before or saved[kind])[1].items())
@@ -134,7 +135,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
 
 def check_family(folder, plan, ranks):
     batch, trainer = tiny.make_batch((*tiny.LONG_PROMPTS, (4, (30, 2)))), compare.trainer_for(folder, plan, ranks)
-    shares = any(bundle[0] for micro in trainer.split(batch)[0].micro_batches for bundle in micro.row.bundles)
+    shares = any(bundle[0] for _, row in compare.rows(trainer, batch) for bundle in row.bundles)
     errors, stats = compare.against_reference(trainer, tiny.on_policy(batch, tiny.load_model(folder), 0.8))
     return {"errors": errors | {"log-probs": stats["logprob_gap"]}, "shares": shares}
 
@@ -144,8 +145,8 @@ def check_lora(folder, plan, ranks, out, saved):
 
     trainer = compare.trainer_for(folder, plan, ranks, **LORA, **compare.EVERYTHING)
     start = sum(tensor.double().square().sum().item() for tensor in state(trainer).values())
-    trainer.step(tiny.make_batch(seed=1))  # B is no longer 0
-    export_policy(trainer, out / "model", 1)
+    compare.step(trainer, tiny.make_batch(seed=1))  # B is no longer 0
+    export_policy(trainer, out / "model", 1, read_small_files(trainer.config.model))
     dist.barrier(ranks.trainers_host)
     save(trainer, out, 1)
     before, saved[folder] = saved.get(folder), (out, state(trainer))

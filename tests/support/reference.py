@@ -41,7 +41,7 @@ def train_step(model, batch, config, base=None):
         False
     )  # the weights at the step's start; with no `base`, the reference
     optimizer = torch.optim.AdamW(
-        model.parameters(), config.lr, config.adam_betas, config.adam_eps, config.weight_decay
+        model.parameters(), config.peak_lr, config.adam_betas, config.adam_eps, config.weight_decay
     )
     samples = list(zip((sample for group in batch.groups for sample in group), advantages(batch, config)))
     losses, gradients = [], []

@@ -76,7 +76,7 @@ def make_plan(gpus=1, **changes):
     plain = dict(
         rollout_gpus=0, engine=None, engine_tp=1, tp=1, cp=1, ep=1, dtype="float32", tokens_per_gpu=64,
         recompute_layers=1, reduce_once=False, offload=False, rollout_kv_tokens=8192, lender_kv_tokens=8192,
-        engine_max_samples=64,
+        engine_max_samples=64, kv_bytes=0,
     )  # fmt: skip
     return Plan(gpus=gpus, **{**plain, **changes})
 

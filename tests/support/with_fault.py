@@ -15,6 +15,16 @@ if fault == "sync":
 
     gather = sync.gather
     sync.gather = lambda *args: ((name, x.flip(0) if "o_proj" in name else x) for name, x in gather(*args))
+elif fault == "kernel":
+    from nanogrpo.policy import kernels
+
+    if os.environ["RANK"] == "1":
+        kernels.ChunkedHead.apply = lambda *_: open("/no/such/cache")  # noqa: SIM115
+elif fault == "gradient":
+    from nanogrpo import loss
+
+    grpo = loss.grpo
+    loss.LOSSES["grpo"] = lambda tokens, config: (grpo(tokens, config)[0] * float("inf"), tokens.logprobs > 0)
 elif fault == "sync on host":
     import torch
 
@@ -22,10 +32,10 @@ elif fault == "sync on host":
 
     WeightSync._allocate = lambda self, bucket: torch.empty(sum(bucket.values()), dtype=self.dtype)
 elif fault == "trainer on host":
-    from nanogrpo import packing
+    from nanogrpo import trainer
 
-    pack = packing.pack
-    packing.pack = lambda **args: replace(row := pack(**args), sampler_logprobs=row.sampler_logprobs.cpu())
+    pack = trainer.pack
+    trainer.pack = lambda *args: replace(row := pack(*args), places=row.places.cpu())
 else:
     from nanogrpo.runtime.engine_transformers import TransformersEngine
 

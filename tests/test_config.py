@@ -1,0 +1,67 @@
+"""A Python caller gets the command line's recipes, choices and errors, and its run's folder."""
+
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nanogrpo.config import Config, parse
+from nanogrpo.errors import UserError
+from nanogrpo.output.outdir import default_out
+
+# As aa5c5a3 names them.
+FOLDERS = [
+    ("", "runs/Qwen3-0.6B-44136fa3"),
+    ("--recipe demo", "runs/demo-ea207ea0"),
+    ("--recipe demo --lora-rank 16", "runs/demo-f345bd15"),
+    ("--recipe qwen3-8b-lora", "runs/qwen3-8b-lora-f3043606"),
+    ("--recipe qwen3-8b-lora --lr 1e-6", "runs/qwen3-8b-lora-2f738e72"),
+    ("--lora-rank 8 --lora-alpha 16", "runs/Qwen3-0.6B-93384924"),
+    ("--lr 1e-6 --pass-reward 1 --steps 5", "runs/Qwen3-0.6B-44136fa3"),
+    ("--stop a b --top-p 0.9 --tools t.py:f --engine vllm", "runs/Qwen3-0.6B-83e3c7db"),
+]
+SECRET = "runs/Qwen3-0.6B-f1637e9e"
+
+
+def test_a_recipe_fills_in_what_is_not_given():
+    typed = parse(args="--recipe demo --group-size 4 --max-staleness 4".split())
+    assert Config(recipe="demo", group_size=4, max_staleness=4) == typed == pickle.loads(pickle.dumps(typed))
+    assert (typed.max_new_tokens, typed.max_staleness, typed.peak_lr) == (12, 4, 1e-5)
+    assert replace(Config(group_size=4), recipe="demo") == Config(recipe="demo", group_size=4)
+    assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
+
+
+def test_values_arrive_as_the_command_line_gives_them():
+    config = Config(
+        stop="</answer>", data=[Path("a.csv"), "b"], out=Path("runs/a"), steps=np.int64(3), pass_rate=[0, 1]
+    )
+    assert config == parse(args="--stop </answer> --data a.csv b --out runs/a --steps 3".split())
+    assert type(config.steps) is int
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [dict(advantage="normalised"), dict(lr_decay="cos"), dict(dtype="bf16"), dict(recipe="none"), dict(steps=2.5),
+     dict(steps=0), dict(lend="False"), dict(lr="1e-5"), dict(group_size=None), dict(adam_betas=0.9), dict(data=[3]),
+     dict(learning_rate=1e-5), dict(engine_args={"a": 1}), dict(top_p=1.5), dict(seed=True)],
+)  # fmt: skip
+def test_a_senseless_value_is_named_by_its_flag(flags):
+    [name] = flags
+    for make in Config, lambda **flags: replace(Config(), **flags):
+        with pytest.raises(UserError, match=name.replace("_", "-")):
+            make(**flags)
+
+
+@pytest.mark.parametrize(("flags", "folder"), FOLDERS)
+def test_a_command_finds_the_folder_that_version_0_1_gave_it(flags, folder):
+    assert default_out(parse(args=flags.split())) == folder
+
+
+def test_a_secret_is_no_part_of_a_runs_name_unless_it_already_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (Config(reward=f"judge.py:score,api_key={key}") for key in ("abc", "xyz"))
+    assert default_out(first) == default_out(second) != SECRET
+    Path(SECRET).mkdir(parents=True)
+    assert default_out(first) == SECRET
