@@ -1,19 +1,15 @@
 """What a real-size batch costs the host: python -m bench.host
 
-It times the way from a ready batch to each trainer's first packed row, through the real queues to a second process,
+It times the way from a ready batch to each trainer's first packed row, through the real queues to six processes,
 and then the writing and reading of rollouts.jsonl. Each figure is for 128 x 32 samples of 8,000 tokens on average, and
 for a tenth as many.
 """
 
 import gc
-import json
 import multiprocessing
-import pickle
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,16 +17,15 @@ import torch
 from bench.models import architecture
 from nanogrpo.config import Config
 from nanogrpo.output import rollouts
-from nanogrpo.packing import split
+from nanogrpo.packing import pack, split
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.queues import Address, Link, Post, Train
-from nanogrpo.recipes import RECIPES
-from nanogrpo.runtime.remote import RemoteSample, hold_back
+from nanogrpo.queues import Address, Link, Post
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
 
-CONFIG = Config(**RECIPES["qwen3-1.7b-16k"], gpu="H800", rollout_gpus=2)
+CONFIG = Config(recipe="qwen3-1.7b-16k", gpu="H800", rollout_gpus=2)
 MODEL = architecture(CONFIG.model)
+PLAN = make_plan(CONFIG, MODEL, named_hardware("H800", 8))
 REPEATS = 5
 
 
@@ -51,35 +46,32 @@ def make_groups(count: int) -> list[Group]:
     return groups
 
 
-def trainer(address: Address) -> None:
-    """Rank 0 of six. Where it would share the batch with the others, it pickles and unpickles it."""
-    plan = make_plan(CONFIG, MODEL, named_hardware("H800", 8))
-    ranks: Any = SimpleNamespace(rows=SimpleNamespace(get_local_rank=lambda _: 0), device=torch.device("cpu"))
-    link = Link(address, 0, stall_timeout=1e6)
-    RemoteSample.fetch = link.fetch
+def trainer(address: Address, rank: int) -> None:
+    link = Link(address, rank, stall_timeout=1e6, owns_process=True)
     gc.freeze()  # as a rank does
     link.send("ready")
     while True:
-        batch = pickle.loads(pickle.dumps(link.receive_one().batch))
-        [minibatch] = split(batch, CONFIG, plan, MODEL, ranks)
-        assert len(minibatch.micro_batches[0].row.tokens)
+        micro = link.receive_batch().minibatches[0].micro_batches[0]
+        assert len(pack(micro.samples, micro.repeats, 1, 0, 1, 0, torch.device("cpu")).tokens)
         link.send("ready")
 
 
 def until_ready(post: Post) -> None:
-    while post.inbox.get(timeout=120)[2] != "ready":
-        pass
+    for _ in post.outboxes:
+        while post.inbox.get(timeout=120)[2] != "ready":
+            pass
 
 
 def measure(groups: list[Group], post: Post) -> dict[str, float]:
     starts = []
     for _ in range(REPEATS):
         start = time.perf_counter()
-        batch, post.responses = hold_back(Batch(1, 1, [list(group.samples.values()) for group in groups]))
-        post.outboxes[0].put(Train(batch))
+        batch = Batch(1, 1, [list(group.samples.values()) for group in groups])
+        for outbox, replica in zip(post.outboxes, split(batch, CONFIG, PLAN, MODEL)):
+            outbox.put(replica)
         until_ready(post)
         starts.append(time.perf_counter() - start)
-    seconds = {"from a ready batch to the first row": float(np.median(starts))}
+    seconds = {"from a ready batch to every trainer's first row": float(np.median(starts))}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rollouts.jsonl")
         start = time.perf_counter()
@@ -93,17 +85,16 @@ def measure(groups: list[Group], post: Post) -> dict[str, float]:
         file.batch(0)
         seconds["reading them as a batch"] = time.perf_counter() - start
         print(f"{len(groups)} groups: {path.stat().st_size / 1e9:.2f} GB", flush=True)
-    start = time.perf_counter()
-    for record in rollouts.to_records(1, groups[0]):
-        json.dumps(record)
-    seconds["json.dumps of the same records, from one group"] = (time.perf_counter() - start) * len(groups)
     return seconds
 
 
 def main() -> None:
-    post = Post(1)
-    process = multiprocessing.get_context("spawn").Process(target=trainer, args=[post.serve(None)], daemon=True)
-    process.start()
+    post = Post(PLAN.trainers)
+    address = post.serve(None)
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=trainer, args=[address, rank]) for rank in range(PLAN.trainers)]
+    for process in processes:
+        process.start()
     groups = make_groups(128)
     until_ready(post)
     gc.freeze()
@@ -112,7 +103,8 @@ def main() -> None:
     print("| seconds | 13 groups | 128 groups | for ten times the samples |\n|---|---|---|---|")
     for name in large:
         print(f"| {name} | {small[name]:.3f} | {large[name]:.2f} | {large[name] / small[name] * 130 / 128:.1f} |")
-    process.kill()
+    for process in processes:
+        process.kill()
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from bench.models import architecture
 from bench.replays import save_model, save_rollouts
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan, build_ranks
+from nanogrpo.packing import split
 from nanogrpo.planning.hardware import GIB, find_hardware
 from nanogrpo.planning.memory import Memory
 from nanogrpo.planning.planner import make_plan
@@ -55,9 +56,9 @@ def run_rank(rank: int, config: Config, plan: Plan, results: Any) -> None:
     dist.init_process_group("gloo", f"file://{config.model}/store", rank=rank, world_size=plan.gpus)
     model = read_architecture(config)
     trainer = build_trainer(config, plan, model, build_ranks(plan, torch.device("cpu")))
-    trainer.step(two_answers(8, model.vocab_size))
+    trainer.step(*split(two_answers(8, model.vocab_size), config, plan, model))
     before = psutil.Process().memory_info().rss
-    metrics = trainer.step(two_answers(config.max_new_tokens, model.vocab_size))
+    metrics = trainer.step(*split(two_answers(config.max_new_tokens, model.vocab_size), config, plan, model))
     assert metrics and 0 < metrics["grad_norm"] < np.inf
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     results.put((peak, peak - before))

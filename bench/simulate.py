@@ -14,7 +14,6 @@ from bench.simulation import Job, Result, Simulation
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.planning.timing import step_time
-from nanogrpo.recipes import RECIPES
 
 JOBS = [
     Job("one-gpu", 1, "RTX 4090", mean=1500, sigma=0.8),
@@ -28,7 +27,7 @@ JOBS = [
 
 def compare(job: Job, max_staleness: int) -> tuple[str, str]:
     """A row of each table."""
-    config = Config(**RECIPES[job.recipe], gpu=job.gpu, eval_every=0, max_staleness=max_staleness)
+    config = Config(recipe=job.recipe, gpu=job.gpu, eval_every=0, max_staleness=max_staleness)
 
     def speed(full_cache: bool = False, **changes: Any) -> float:
         try:

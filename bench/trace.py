@@ -38,7 +38,6 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy import flash, head, kernels
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
-from nanogrpo.recipes import RECIPES
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
@@ -221,7 +220,7 @@ def main() -> None:
     for recipe, gpus, gpu in RECIPE_HARDWARE:
         if sys.argv[1:] and recipe not in sys.argv[1:]:
             continue
-        config = Config(**RECIPES[recipe], plan=True, gpus=gpus, gpu=gpu)
+        config = Config(recipe=recipe, plan=True, gpus=gpus, gpu=gpu)
         model = architecture(config.model)
         hardware = named_hardware(gpu, gpus)
         plan = make_plan(config, model, hardware)

@@ -7,8 +7,6 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-import torch._inductor.config
-
 from nanogrpo.errors import UserError
 
 
@@ -44,8 +42,6 @@ def set_up_caches() -> None:
         os.environ.setdefault(name, str(value))
     # vLLM files compiled code by global rank, but the code names its GPU, which another --nproc_per_node changes.
     os.environ["VLLM_CACHE_ROOT"] += f"/gpu-{os.environ.get('LOCAL_RANK', 0)}"
-    # vLLM asks for this too late, after torch has read it. Each rank would keep pools of idle compile workers.
-    torch._inductor.config.compile_threads = 1
 
 
 def private_folder() -> Path:

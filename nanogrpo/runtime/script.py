@@ -7,6 +7,9 @@ from collections.abc import Callable
 from nanogrpo.config import Config, parse
 from nanogrpo.errors import UserError, fail, quiet_libraries
 
+# vLLM sets this only after torch has read it. Each rank would then keep pools of idle compile workers.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 
 def read_flags(description: str) -> Config:
     """Call it before torch is imported."""

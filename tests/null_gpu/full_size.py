@@ -3,6 +3,8 @@
 It is rank 0, and the only process. The stub NCCL waits for no peer, and torch's fake back end stands in for gloo.
 """
 
+import nanogrpo.runtime.script  # noqa: F401  # isort: skip  # before torch, as in train.py
+
 import gc
 import os
 import time

@@ -9,8 +9,10 @@ import functools
 import importlib.util
 import json
 import os
+import re
 import runpy
 import signal
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -145,6 +147,15 @@ def watch_plan(module):
         return plan
 
 
+@after_import("nanogrpo.runtime.compilers")
+def watch_processes(_):
+    @around(subprocess.Popen, "__init__")
+    def _(init, self, args, *rest, **options):
+        if re.search("compile_worker|humming", str(args)):
+            fault(f"it starts compile workers: {str(args)[:200]}")
+        init(self, args, *rest, **options)
+
+
 @after_import("nanogrpo.engine")
 def watch_engine(module):
     import torch
@@ -195,9 +206,6 @@ def watch_trainer(module):
             dist.all_reduce(torch.zeros(size, device=self.ranks.device), group=self.ranks.trainers.get_group())
         result = step(self, *args)
         note("step", tensors=torch.cuda.memory_allocated())
-        commands = (" ".join(child.cmdline()) for child in psutil.Process().children())
-        if workers := [command for command in commands if "compile_worker" in command or "humming" in command]:
-            fault(f"idle compile workers are left: {workers}")
         return result
 
     @around(torch.autograd, "backward")

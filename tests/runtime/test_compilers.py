@@ -5,7 +5,6 @@ import tempfile
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from launch import ROOT
 from nanogrpo.errors import UserError
@@ -30,9 +29,8 @@ def test_a_missing_compiler_or_header_is_refused_with_its_remedy(monkeypatch, tm
 
 def test_caches_are_local_and_private_and_vllms_is_one_for_each_gpu(monkeypatch, tmp_path):
     def set_up(**variables):
-        with patch.dict(os.environ, variables, clear=True), torch._inductor.config.patch(compile_threads=8):
+        with patch.dict(os.environ, variables, clear=True):
             compilers.set_up_caches()
-            assert torch._inductor.config.compile_threads == 1
             return dict(os.environ)
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

@@ -122,10 +122,11 @@ def to_the_end(script, *args, timeout, ranks=None, **options):
     command = [script, *map(str, args)]
     server = preloaded(with_vllm="vllm" in command)
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        print(json.dumps(dict(command=command, ranks=ranks, log=log.name, timeout=timeout)), file=server.stdin, flush=True)
+        print(
+            json.dumps(dict(command=command, ranks=ranks, log=log.name, timeout=timeout)), file=server.stdin, flush=True
+        )
         status, output = json.loads(server.stdout.readline()), log.read()
-    assert isinstance(status, int), f"{status}:
-{output}"
+    assert isinstance(status, int), f"{status}:\n{output}"
     return status, output
 
 
