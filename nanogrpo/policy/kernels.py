@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig
 from nanogrpo.policy import flash
 from nanogrpo.policy.flash import Merge, PlainMerge, Selection
 from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
+from nanogrpo.policy.liger_cache import keep_compiled_head
 from nanogrpo.policy.trial import Results, Trial
 
 
@@ -97,6 +98,7 @@ def liger_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: flo
     if liger._resolve_implementation(hidden.device, hidden.dtype) is liger._FusedLinearPPOFallbackFunction:
         # What Liger runs where it has no kernel divides by the temperature in bf16.
         return (triton_head if hidden.is_cuda else chunked_head)(hidden, weight, targets, temperature)
+    keep_compiled_head()
     tokens = len(targets)
     if tokens < 1024:  # on an H100 each smaller size would compile a backward of its own, in mid-run
         hidden = F.pad(hidden, (0, 0, 0, 1024 - tokens))

@@ -1,4 +1,4 @@
-"""One trainer of a full-size job, with its engine: two steps of full-length answers, and generation before each.
+"""One trainer of a full-size job, with its engine: two steps of full-length answers, with generation around each.
 
 It is rank 0, and the only process. The stub NCCL waits for no peer, and torch's fake back end stands in for gloo.
 """
@@ -109,16 +109,20 @@ def main():
     batch = split(fullest_batch(config, plan, MICRO_BATCHES), config, plan, model)[0]
     micro_batches = batch.minibatches[0].micro_batches
     lengths = np.array([sample.response_length for sample in micro_batches[0].samples] * plan.dp)
-    for step in 1, 2:
+
+    def lend():
         host = {"sync": cpu_seconds(sync.broadcast), "wake": cpu_seconds(engine.load, sync.current())}
-        decode_seconds(
-            sampler, config, 2, config.max_prompt_tokens + config.max_new_tokens // 2
-        )  # as after a hand-back
+        decode_seconds(sampler, config, 2, config.max_prompt_tokens + config.max_new_tokens // 2)  # two hand-backs
         decode = {count: decode_seconds(sampler, config, count, 64) for count in (8, usual, plan.engine_max_samples)}
-        host["sleep"] = cpu_seconds(engine.sleep)
+        return host | {"decode step": decode[usual], "sleep": cpu_seconds(engine.sleep)}, decode
+
+    lend()
+    note("first batch ready")
+    for step in 1, 2:
         marks = []
         trainer.step(replace(batch, step=step), lambda *_, marks=marks: not marks.append(time.process_time()))
-        host |= {"micro-batch": median(np.diff(marks)), "decode step": decode[usual]}
+        host, decode = lend()
+    host["micro-batch"] = median(np.diff(marks))
     gpu = {
         "micro-batch": costs.arithmetic(config.max_prompt_tokens, lengths),
         "decode step": costs.decode_on_gpu(usual, usual * plan.cached(context)),

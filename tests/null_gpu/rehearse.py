@@ -27,6 +27,7 @@ ROOT = HERE.parents[1]
 SCRATCH = Path(sys.prefix, "rehearsals")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB = 2**30
+HEADROOM_SHARE = 0.1  # the plan counts tensors, and keeps this much more for fragmentation and kernels' workspaces
 GROWTH_BYTES = 2**20
 CACHES_IN_HOME = ".triton", ".cache/vllm", ".cache/flashinfer"
 CARDS = {  # compute capability, processors, MiB and name
@@ -183,7 +184,7 @@ def memory_faults(rank, events):
     for phase, values in peaks.items():
         if values:
             print(f"rank {rank}, {phase}: a peak of {max(values) / GIB:.1f} GiB, and {plan[phase] / GIB:.1f} planned")
-            if max(values) > plan[phase]:
+            if max(values) > (1 + HEADROOM_SHARE) * plan[phase]:
                 yield f"rank {rank} took more memory in {phase} than the plan has"
     after = "step" if generating == "lending" else "load"
     tensors = [event["tensors"] for event in events if event["event"] == after][after == "load" :]
@@ -208,7 +209,7 @@ def check(job, output, logs):
 def check_full_size(output, logs):
     """The stubs refuse more memory than the card has, so a job that has got here fits."""
     events = events_of(logs, 0)
-    working = events[[event["event"] for event in events].index("ready") :]
+    working = events[[event["event"] for event in events].index("first batch ready") :]
     for phase, end in ("training", "step"), ("lending", "sleep"):
         first, second = (event["peak"] for event in working if event["event"] == end)
         planned = events[0][phase]
