@@ -125,7 +125,7 @@ class Trainer:
             return torch.from_numpy(np.asarray(values, dtype)).to(self.ranks.device, non_blocking=True)
 
         def by_token(values: list[float]) -> Tensor:
-            return on_device(values, np.float32)[owners]
+            return on_device(values).float()[owners]
 
         samples = micro.samples
         drawn = [sample.drawn_length for sample in samples]

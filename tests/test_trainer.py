@@ -136,7 +136,9 @@ def test_a_huge_ratio_where_nothing_is_learned_changes_nothing():
     def gradient(old):
         logprobs = torch.tensor([-1.0, -2.0], requires_grad=True)
         old, ones = torch.tensor([-1.0, old]), torch.ones(2)
-        tokens = loss.Tokens(logprobs, ones, old, old, None, torch.tensor([1.0, 0.0]), logprobs.detach() - old, ones)
+        tokens = loss.Tokens(
+            logprobs, ones, old, old, None, torch.tensor([1.0, 0.0]), logprobs.detach() - old, ones, ones, {}, {}, ones
+        )
         losses = sum(loss.token_losses(tokens, Config(loss=name))[0].sum() for name in loss.LOSSES)
         return torch.autograd.grad(losses, logprobs)[0]
 

@@ -195,7 +195,7 @@ class Monitor:
         """Called after each round of events and decisions."""
         if any_rank_waits:
             self.timeline.blame(self.scheduler.bottleneck(), time.time())
-        if self.plan.trainers and self.pending and self.scheduler.settled:
+        if self.plan.trainers and (self.pending or self.evaluated.sets) and self.scheduler.settled:
             self.write_pending()
         self.status.update(self.describe_work)
 
@@ -205,7 +205,9 @@ class Monitor:
         return f"{work}, {done}/{total} micro-batches" if work.endswith("training") else work
 
     def write_pending(self) -> None:
-        line = self.pending | self.evaluated.result()
+        # A task is found to be mastered only after its last step's line is written.
+        write = self.out.add_line if self.pending else self.out.amend_last_line
+        line = (self.pending or {"step": self.step}) | self.evaluated.result()
         if self.evaluated.sets:
             say(f"evaluation at step {line['step']}: {_describe(self.evaluated)}")
             self.save_groups("eval_rollouts.jsonl", self.step, self.evaluated_groups)
@@ -213,7 +215,7 @@ class Monitor:
         self.evaluated = self.new_evaluation()
         self.evaluated_groups = []
         if len(line) > 1:
-            self.record(self.out.append, "metrics.jsonl", [line])
+            self.record(write, line)
             self.view(self.trackers.log, line, self.scheduler.groups[:2])
         if time.time() - self.reported_at > REPORT_EVERY_SECONDS:
             self.report()
@@ -276,7 +278,7 @@ class Monitor:
     def end_sampling(self) -> None:
         if self.evaluated.sets and not self.guards.has_scored:
             raise UserError(f"no sample could be scored. Fix the reward, which says: {self.guards.last_error}")
-        self.out.append("metrics.jsonl", [{"step": 0, **self.evaluated.result()}])
+        self.out.add_line({"step": 0, **self.evaluated.result()})
         done = len(self.scheduler.evaluation) - self.scheduler.open_evaluation
         say(f"{done} prompts x {self.config.eval_samples} samples: {_describe(self.evaluated)}")
         say(f"the samples are in {self.out.path / 'rollouts.jsonl'}")

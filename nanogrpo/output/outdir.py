@@ -82,6 +82,12 @@ def stored_metrics(config: Config) -> list[dict[str, Any]]:
         return []
 
 
+def _as_json(line: dict[str, Any]) -> str:
+    """JSON has no NaN."""
+    is_finite = {name: not isinstance(value, float) or math.isfinite(value) for name, value in line.items()}
+    return json.dumps({name: value if is_finite[name] else None for name, value in line.items()}) + "\n"
+
+
 def _read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1] if line] if path.exists() else []
 
@@ -213,11 +219,13 @@ class OutDir:
                     say(f"lines of {name} that no checkpoint covers are now in {self.path / 'superseded'}")
                     file.truncate(end)
 
-    def append(self, name: str, records: list[dict[str, Any]]) -> None:
-        with (self.path / name).open("a") as file:
-            for record in records:  # JSON has no NaN
-                finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-                file.write(json.dumps(finite) + "\n")
+    def add_line(self, line: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(_as_json(line))
+
+    def amend_last_line(self, values: dict[str, Any]) -> None:
+        *earlier, last = self.metrics()
+        write_atomically(self.path / "metrics.jsonl", "".join(map(_as_json, [*earlier, last | values])).encode())
 
     def prune(self) -> None:
         """Delete the checkpoints that newer ones have replaced, but none that the user may want or has touched."""

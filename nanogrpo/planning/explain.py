@@ -47,7 +47,9 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     over = " (does not fit)" if max(map(total, phases.values())) > memory.budget else ""
     lines.append(f"memory: {peaks} GiB, of {memory.budget / GIB:.1f} after headroom{over}")
     if plan.trainers and config.save_every:
-        size = 12 * memory.trained(plan) * plan.trainers / 1e9
+        adapters = memory.shape.layers * memory.shape.adapters(config.lora_rank or 0)
+        trained = adapters or count_parameters(architecture)[0]
+        size = 12 * trained / 1e9
         most = config.keep_checkpoints + 2  # with the best evaluation's, and one being written
         lines.append(f"disk: {size:,.1f} GB for each checkpoint, and {most * size:,.1f} GB for {most} at a time")
     return "\n".join([f"plan: {plan.gpus} x {hardware.name} in {plan.dtype}: {', '.join(roles)}", *lines])

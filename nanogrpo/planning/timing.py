@@ -24,7 +24,7 @@ from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
 from nanogrpo.scheduler import KV_FILL
 
 # Fitted to published figures, nearly all of them for an H100.
-TRAIN_MFU = 0.5  # of the arithmetic
+TRAIN_MFU = 0.44  # of the arithmetic
 PASS_BYTES = 150  # moved beside it, for each token, layer, pass and unit of the hidden size
 EXPERTS_MFU = 0.33
 TP_EXPONENT = 0.2  # training takes tp to this power times as long
@@ -47,11 +47,11 @@ PROMPT_TOKENS = 200
 USUAL_FLAT_SHARE = 0.4
 REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
 # The host's time, measured by bench/gpu_host.py. The GPU works meanwhile, and waits if the host is slower.
-HOST_DECODE_SECONDS = 0.001
-HOST_SECONDS_PER_SAMPLE = 31e-6  # in a decode step
-HOST_SECONDS_PER_LAYER = 0.005  # in a micro-batch
+HOST_DECODE_SECONDS = 0.0025
+HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
+HOST_SECONDS_PER_LAYER = 0.012  # in a micro-batch
 HOST_SECONDS_PER_SPARSE_LAYER = 0.02
-HOST_WAKE_SECONDS_PER_LAYER = 0.01
+HOST_WAKE_SECONDS_PER_LAYER = 0.025
 HOST_FP8_EXPERT_SECONDS = 0.0023  # at each load, for each expert of each layer
 # N-gram lookup in long answers to AIME problems.
 TOKENS_PER_STEP_BY_DRAFTS = {0: 1.0, 1: 1.46, 3: 1.82}

@@ -80,8 +80,20 @@ def build_stubs():
     return folder
 
 
+def write_zeros(path, shapes):
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * shape.numel()
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
 def model_folder(job):
-    """The real widths, a small model's tokenizer, and a sparse file of weights that are all zero."""
+    """The real widths, a small model's tokenizer, and sparse files of weights that are all zero."""
     folder = SCRATCH / "models" / (Path(job.model).name + ("" if job.full_size else "-two-layers"))
     if not (folder / "config.json").exists():
         from huggingface_hub import snapshot_download
@@ -92,15 +104,13 @@ def model_folder(job):
         snapshot_download(TOKENIZER, allow_patterns="tokenizer*.json", local_dir=folder)
         model = architecture(job.model, eos_token_id=2, **({} if job.full_size else {"num_hidden_layers": 2}))
         model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
-        header, end = {}, 0
+        files = {}  # one for each layer, since a host may refuse to map a file that is larger than its memory
         for name, shape in parameter_shapes(model).items():
-            start, end = end, end + 2 * shape.numel()
-            header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        with (folder / "model.safetensors").open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(file.tell() + end)
+            files.setdefault(f"{'-'.join(name.split('.')[:3])}.safetensors", {})[name] = shape
+        for file, shapes in files.items():
+            write_zeros(folder / file, shapes)
+        index = {"weight_map": {name: file for file, shapes in files.items() for name in shapes}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
         model.save_pretrained(folder)
     return folder
 

@@ -21,7 +21,7 @@ def begin(config, identity="a"):
     out = OutDir(config, {"model": identity})
     out.record_start([], {}, trains=True)
     out.begin(tiny.make_plan(), None)
-    out.append("metrics.jsonl", [{"step": 1, "lr": config.peak_lr}])
+    out.add_line({"step": 1, "lr": config.peak_lr})
     out.lock.close()
     return out
 
@@ -106,15 +106,15 @@ def test_flags_are_compared_with_the_config_of_a_run_that_has_no_history(config,
     assert 'changed since this run last trained: --loss from "grpo" to "gspo".' in capsys.readouterr().out
 
 
-def train(folder, steps, rewards=None, **flags):
+def train(folder, saved, rewards=None, **flags):
     """A start that saves at each of these steps. Returns the checkpoints that are left."""
     out = OutDir(Config(out=folder, **flags), {"model": "a"})
     out.record_start([], {}, trains=True)
     out.begin(tiny.make_plan(), "a commit")
-    for step in steps:
+    for step in saved:
         (checkpoint := checkpoint_folder(folder, step)).mkdir(parents=True)
         (checkpoint / "checkpoint.json").write_bytes(Manifest(step, 0, {}, {}).to_json())
-        out.append("metrics.jsonl", [{"step": step, "eval_reward": (rewards or {}).get(step)}])
+        out.add_line({"step": step, "eval_reward": (rewards or {}).get(step)})
         out.prune()
     out.lock.close()
     return checkpoint_steps(folder)

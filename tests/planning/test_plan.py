@@ -325,7 +325,7 @@ def test_the_text_shows_the_layout_and_parts_that_add_up():
     assert rows.pop("GiB on each GPU") == ["training", "lending", "rollout"] and float(rows["reference model"][1]) > 0
     for *parts, total, headroom, memory in (map(float, column) for column in zip(*rows.values())):
         assert sum(parts) == pytest.approx(total, abs=0.05 * len(parts)) and total + headroom <= memory + 0.1
-    assert len(summarize(*setting, plan).splitlines()) == 4
+    assert len(summarize(*setting, plan).splitlines()) == 5
 
 
 @pytest.mark.parametrize(

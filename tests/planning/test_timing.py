@@ -61,7 +61,7 @@ def test_the_estimate_is_near_the_simulator(simulated):
     config, model, hardware = job(f"--recipe {simulated.recipe} --gpus {simulated.gpus} --gpu {simulated.gpu}")
     simulation = Simulation(simulated, config)
     result = simulation.run()
-    estimate = step_time(replace(config, expect_tokens=result.mean_length), model, hardware, simulation.plan)
+    estimate = step_time(replace(config, expect_tokens=round(result.mean_length)), model, hardware, simulation.plan)
     assert estimate.seconds == pytest.approx(result.step_seconds, rel=0.2)
 
 

@@ -23,7 +23,7 @@ def test_train_raises_or_returns_in_one_process_and_the_reward_rises(models, tmp
 def test_a_fork_sees_its_own_warnings_debugs_its_code_and_is_told_what_it_changed(models, tmp_path):
     fork, out, reward, keys = (tmp_path / name for name in ("fork", "out", "reward.py", "keys"))
     shutil.copytree(ROOT / "nanogrpo", fork / "nanogrpo")
-    script = shutil.copy(ROOT / "train.py", fork)
+    script, _ = (shutil.copy(ROOT / name, fork) for name in ("train.py", "rollout.py"))
     shutil.copy(REWARDS, reward)
     flags = (*task(models), "--reward", f"{reward}:varied", "--max-new-tokens", 4, "--out", out, "--steps")
     first = run(script, *flags, 1)
