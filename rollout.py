@@ -51,8 +51,8 @@ def generate(job: Job) -> None:
 
 def rollout(config: Config, owns_process: bool = False) -> None:
     """In a single process it returns or raises, and can be called again. Under torchrun it ends the process."""
-    if config.replay:
-        raise UserError("--replay is for train.py. Remove it.")
+    if config.replay or config.wandb:
+        raise UserError(f"{'--replay' if config.replay else '--wandb'} is for train.py. Remove it.")
     if config.eval_data and "data" in config.given:
         raise UserError("rollout.py samples either --data or --eval-data. Leave one out.")
     # Its run is one evaluation. An evaluation's flag that is not given follows that of training.

@@ -83,3 +83,5 @@ class Policy(nn.Module):
         """FSDP keeps some after a forward with no backward, and they would go stale. Its `reshard` is not recursive."""
         for module in self.sharded_modules():
             module.reshard()
+        for experts in (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)):
+            experts.chosen = torch.empty(0)  # or each would pin a page of the allocator's until the next step

@@ -195,6 +195,7 @@ class Sampler:
         per_token = dict(running.sample.per_token)
         for name, rows in running.per_token.items():
             new = np.array(rows[: len(running.tokens)])  # a stop string may have cut the tokens short
+            new = new.astype(np.float32) if new.dtype == np.float64 else new
             per_token[name] = np.concatenate([per_token.get(name, new[:0]), new])
         return replace(
             running.sample,

@@ -64,4 +64,4 @@ def test_a_secret_is_no_part_of_a_runs_name_unless_it_already_is(tmp_path, monke
     first, second = (Config(reward=f"judge.py:score,api_key={key}") for key in ("abc", "xyz"))
     assert default_out(first) == default_out(second) != SECRET
     Path(SECRET).mkdir(parents=True)
-    assert default_out(first) == SECRET
+    assert default_out(first) == SECRET and Path(default_out(second)).samefile(SECRET)

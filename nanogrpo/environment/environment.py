@@ -75,9 +75,12 @@ class Environment:
         """Whether one of its rewards scores a whole group at once."""
         return any(function.takes_group for function in self.scorer.functions[source])
 
+    def reward_names(self, source: str) -> list[str]:
+        return [function.name for function in self.scorer.functions[source]]
+
     def correctness(self, source: str) -> str | None:
         """Of several rewards, the one that says right or wrong."""
-        return correctness_of([function.name for function in self.scorer.functions[source]])
+        return correctness_of(self.reward_names(source))
 
     def close(self) -> None:
         for pool in self.pools:

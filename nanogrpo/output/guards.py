@@ -106,7 +106,10 @@ class Guards:
         self.last_dropped = group
         if group.outcome != "failed":
             all_pass = all(passes(score, self.config.given_pass_reward) for score in group.scores.values())
-            self.solved_in_a_row += all_pass or min(group.rewards) >= self.best_kept.get(source, math.inf)
+            # A single reward may have a scale of its own, on which the best that was seen stands for a pass.
+            has_own_scale = all(score.correctness is None for score in group.scores.values())
+            is_best = has_own_scale and min(group.rewards) >= self.best_kept.get(source, math.inf) > 0
+            self.solved_in_a_row += all_pass or is_best
         if self.dropped_in_a_row.total() < max(100, 10 * self.config.prompts_per_step):
             return False
         if 2 * self.solved_in_a_row <= self.dropped_in_a_row.total():

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from nanogrpo.checkpoint import write_atomically
 from nanogrpo.config import DEFAULTS, Config
 from nanogrpo.environment.secrets import without_secrets
 from nanogrpo.errors import UserError
@@ -74,9 +75,7 @@ def read(folder: Path) -> list[Entry]:
 
 
 def write(folder: Path, starts: list[Entry]) -> None:
-    partial = folder / f"{HISTORY}.partial"  # so that a kill cannot leave half a line
-    partial.write_text("".join(json.dumps(start) + "\n" for start in starts))
-    partial.replace(folder / HISTORY)
+    write_atomically(folder / HISTORY, "".join(json.dumps(start) + "\n" for start in starts).encode())
 
 
 def maker_of(starts: list[Entry], step: int) -> Entry | None:

@@ -15,10 +15,11 @@ from nanogrpo.sample import Group, Score
 class Means:
     """Running means, by name. None is a score that failed. It counts as the lowest value seen, and at most as 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: dict[str, list[str]]) -> None:
+        """`functions` has the names of each source's rewards."""
+        self.functions = functions
         self.sums: dict[str, float] = defaultdict(float)
         self.counts: Counter[str] = Counter()
-        self.functions: dict[str, dict[str, None]] = defaultdict(dict)  # those met so far, by source
         self.failed: Counter[str] = Counter()
         self.lowest: dict[str, float] = defaultdict(float)
 
@@ -31,11 +32,8 @@ class Means:
 
     def add_parts(self, prefix: str, group: Group) -> None:
         """Each function's value, and the numbers that it logged."""
-        functions = self.functions[group.prompt.source]
         for score in group.scores.values():
-            functions |= dict.fromkeys(score.parts)
-        for score in group.scores.values():
-            for function in score.parts if score.reward is not None else functions:
+            for function in score.parts if score.reward is not None else self.functions[group.prompt.source]:
                 self.add(f"{prefix}reward/{function}", [score.parts.get(function)])
             for name, value in score.metrics.items():
                 self.add(f"{prefix}reward_logs/{name}", [value])
@@ -56,8 +54,8 @@ class Means:
 class Sampled(Means):
     """All that the engines and the rewards did since the last step, for dropped groups too."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, functions: dict[str, list[str]]) -> None:
+        super().__init__(functions)
         self.tokens = self.decode_steps = self.recomputed = self.errors = 0
 
     def add_progress(self, report: Progress, kv_tokens: int, cached: Callable[[int], float]) -> None:
@@ -90,9 +88,9 @@ class Sampled(Means):
 class Evaluated(Means):
     """Mean reward and pass@k of each set. A sample that could not be scored or drawn counts, and does not pass."""
 
-    def __init__(self, pass_reward: float | None, unsampled: dict[str, int]) -> None:
+    def __init__(self, functions: dict[str, list[str]], pass_reward: float | None, unsampled: dict[str, int]) -> None:
         """With no `pass_reward`, a sample passes by its correctness, so that a format reward alone cannot."""
-        super().__init__()
+        super().__init__(functions)
         self.pass_reward = pass_reward
         self.unsampled = unsampled  # by set, the prompts that were left out, such as for their length
         self.sets: dict[str, dict[object, list[float | None]]] = {}  # the rewards of each distinct prompt
@@ -104,16 +102,14 @@ class Evaluated(Means):
             self.sets[source] = {}
             for index in range(self.unsampled.get(source, 0)):
                 self.add_prompt(source, index, [Score(None)] * count)
+                for function in self.functions[source]:
+                    self.add(f"eval/{source}/reward/{function}", [None] * count)
         self.add_prompt(source, hash(group.prompt.text), list(group.scores.values()))
         name = f"eval/{source}"
         self.add(f"{name}/response_length", (sample.drawn_length for sample in group.samples.values()))
         self.add(f"{name}/cut_off_share", (not sample.finished for sample in group.samples.values()))
         self.add(f"{name}/error_share", (score.reward is None for score in group.scores.values()))
-        known = set(self.functions[source])
         self.add_parts(f"{name}/", group)
-        for function in self.functions[source].keys() - known:  # the samples so far have none of it
-            earlier = self.failed[f"{name}/reward"] - sum(score.reward is None for score in group.scores.values())
-            self.add(f"{name}/reward/{function}", [None] * earlier)
         self.add_calls(f"{name}/", group)
 
     def add_prompt(self, source: str, key: object, scores: list[Score]) -> None:

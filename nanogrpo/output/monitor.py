@@ -36,6 +36,7 @@ class Monitor:
         scheduler: Scheduler,
         out: OutDir,
         peak_flops: float | None,
+        functions: dict[str, list[str]],
         unsampled: dict[str, int],
         on_error: Callable[[Exception], None],
     ) -> None:
@@ -52,8 +53,8 @@ class Monitor:
         self.gave_up: UserError | None = None  # nothing more can be learned, but what has been is worth saving
         self.is_mastered = False
         self.timeline = Timeline(plan, time.time())
-        self.sampled = metrics.Sampled()
-        self.new_evaluation = partial(metrics.Evaluated, config.given_pass_reward, unsampled)
+        self.sampled = metrics.Sampled(functions)
+        self.new_evaluation = partial(metrics.Evaluated, functions, config.given_pass_reward, unsampled)
         self.evaluated = self.new_evaluation()
         self.evaluated_groups: list[Group] = []  # kept only to be saved
         self.outcomes: Counter[str | None] = Counter()  # of all groups
@@ -77,6 +78,10 @@ class Monitor:
         unit, total = ("step", scheduler.last_step) if plan.trainers else ("prompt", len(scheduler.evaluation))
         self.display = Display(unit, out.step, total, live=not config.debug)
         self.status = Status(self.display)
+
+    def has_evaluated(self) -> bool:
+        """Whether a resumed run has its first version's evaluation already."""
+        return any(line["step"] == self.step and "eval_reward" in line for line in self.out.metrics())
 
     def record(self, write: Callable[..., Any], *args: Any) -> None:
         """After an error nothing more is recorded, or a checkpoint could count whose logs have a gap."""
@@ -161,13 +166,14 @@ class Monitor:
         if self.config.replay:
             for group in groups:
                 self.sampled.add_group(group, None)
-        line = {"step": step, **metrics.of_batch(step, groups), **stats, **self.sampled.result()}
+        sampled = self.sampled.result()
+        line = {"step": step, **metrics.of_batch(step, groups), **stats, **sampled}
         line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.peak_flops)
         self.step = step
         self.pending = line
         self.recent_lines.append(line)
-        self.shown |= self.sampled.result()
-        self.sampled = metrics.Sampled()
+        self.shown |= sampled
+        self.sampled = metrics.Sampled(self.sampled.functions)
         self.examples["kept"] = groups[0]
         self.save_examples(step)
         if self.config.save_rollouts:
@@ -224,8 +230,9 @@ class Monitor:
         """On the run so far."""
         lines = list(self.recent_lines)
         dropped = 1 - self.outcomes["kept"] / self.outcomes.total() if self.outcomes else 0
-        findings = [self.timeline.verdict(), self.timeline.empty_engines(lines)]
-        if "waited for tools" in self.timeline.verdict():
+        of_time = self.timeline.verdict()
+        findings = [of_time, self.timeline.empty_engines(lines)]
+        if "waited for tools" in of_time:
             findings.append(_slowest_tool(lines))
         if dropped >= MANY_DROPPED:
             findings.append(f"{dropped:.0%} of the groups were generated and then dropped: see responses.txt.")

@@ -1,5 +1,6 @@
 """The run's folder. The coordinator alone decides what is in it: its identity, its logs, which checkpoints count."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -60,7 +61,11 @@ def default_out(config: Config) -> str:
         return f"runs/{config.recipe or Path(config.model).name}-{digest}"
 
     with_secrets = named_after(config.flags)  # as the runs that version 0.1 stored are named
-    return with_secrets if os.path.exists(with_secrets) else named_after(history.public(config.flags))
+    name = named_after(history.public(config.flags))
+    if os.path.exists(with_secrets) and not os.path.lexists(name):  # so that it is still found with a new key
+        with contextlib.suppress(OSError):
+            os.symlink(os.path.basename(with_secrets), name)
+    return with_secrets if os.path.exists(with_secrets) else name
 
 
 def stored_record(config: Config) -> dict[str, Any]:
@@ -164,7 +169,8 @@ class OutDir:
         changes = history.changes(before, now) if before else {}
         if changes:
             say(f"warning: changed since this run last trained: {'; '.join(changes.values())}.")
-        changes_learning = any(name in EXPERIMENT_FLAGS or name not in {*now["flags"], *inputs} for name in changes)
+        harmless = {*now["flags"], *inputs} - EXPERIMENT_FLAGS - {"force"}  # --force trains on evaluation questions
+        changes_learning = not harmless.issuperset(changes)
         if changes_learning and trains and self.resumed:
             say(f"Its curves now mix the two from step {self.step + 1}. {START_OVER}")
         if changes or trains:

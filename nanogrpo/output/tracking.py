@@ -29,7 +29,8 @@ class Trackers:
                 # A resume must find its run, and a start with --fresh must not.
                 began = history.read(out)[0]["time"] if (out / history.HISTORY).exists() else ""
                 id = hashlib.sha256(f"{out.resolve()}{began}".encode()).hexdigest()[:16]
-                settings = wandb.Settings(console="off", finish_timeout=FINISH_SECONDS)
+                # Its metadata would hold the command line, with any key in it.
+                settings = wandb.Settings(console="off", x_disable_meta=True, finish_timeout=FINISH_SECONDS)
                 self.wandb = wandb.init(
                     project=config.wandb,
                     name=config.wandb_name or os.environ.get("WANDB_NAME") or out.name,

@@ -50,7 +50,7 @@ REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted
 HOST_DECODE_SECONDS = 0.0025
 HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
 HOST_SECONDS_PER_LAYER = 0.012  # in a micro-batch
-HOST_SECONDS_PER_SPARSE_LAYER = 0.02
+HOST_SECONDS_PER_SPARSE_LAYER = 0.037
 HOST_WAKE_SECONDS_PER_LAYER = 0.025
 HOST_FP8_EXPERT_SECONDS = 0.0023  # at each load, for each expert of each layer
 # N-gram lookup in long answers to AIME problems.

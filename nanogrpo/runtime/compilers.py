@@ -51,4 +51,6 @@ def private_folder() -> Path:
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise UserError(f"compiled kernels go to {folder}, but others can write there. Remove it, or set TMPDIR.")
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise UserError(f"compiled kernels go to {folder}, but its disk is mounted noexec. Set TMPDIR to another.")
     return folder

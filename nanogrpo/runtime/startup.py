@@ -1,12 +1,12 @@
 """The coordinator's process: it reads the data, starts users' code, opens the run's folder, and coordinates."""
 
+import contextlib
 import hashlib
 import math
 import signal
 import sys
 import time
 import traceback
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -49,7 +49,7 @@ def main(
     pipe.send(post.serve(host))
     supervisor = Supervisor(post, config.stall_timeout)
     try:
-        with ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup:
             status = Startup(config, plan, architecture, supervisor, cleanup).coordinate(hardware)
     except UserError as error:
         supervisor.abort(str(error))
@@ -66,10 +66,11 @@ class Startup:
     plan: Plan
     architecture: PreTrainedConfig
     supervisor: Supervisor
-    cleanup: ExitStack
+    cleanup: contextlib.ExitStack
     environment: Any = None  # a replay has none
     users_files: list[Path] = field(default_factory=list)  # those that shape what is learned
     inputs: dict[str, str] = field(default_factory=dict)  # digests of what else may change between two starts
+    functions: dict[str, list[str]] = field(default_factory=dict)  # the rewards' names, by source
     unsampled: dict[str, int] = field(default_factory=dict)
 
     def coordinate(self, hardware: Hardware) -> int:
@@ -93,8 +94,9 @@ class Startup:
             say(f"{out.path} is finished, at step {step}. Raise --steps or --epochs to go on. {START_OVER}")
             return 0
         out.begin(self.plan, pretrained.COMMITS.get(config.model))
-        monitor = Monitor(config, self.plan, scheduler, out, hardware.flops, self.unsampled, partial(self.post, 0))
-        if out.resumed and not monitor.pending:
+        on_error = partial(self.post, 0)
+        monitor = Monitor(config, self.plan, scheduler, out, hardware.flops, self.functions, self.unsampled, on_error)
+        if monitor.has_evaluated():
             scheduler.skip_evaluation()
         commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
         coordinator = Coordinator(scheduler, self.environment, monitor, self.supervisor, commits, self.architecture)
@@ -160,6 +162,7 @@ class Startup:
                 say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
         self.users_files += environment.files
         self.inputs |= {f"the evaluation set {name}": digest for name, digest in data.evaluation_digests.items()}
+        self.functions = {source: environment.reward_names(source) for source in data.rewards}
         self.unsampled = data.unsampled
         return data
 
@@ -172,6 +175,9 @@ class Startup:
         if config.lora_rank:
             identity |= {LORA: [config.lora_rank, config.lora_alpha], "base checksums": weight_checksums(config.model)}
         out = OutDir(config, identity)
+        if (config.lora_rank or config.kl_coef) and pretrained.is_checkpoint(Path(config.model)):
+            with contextlib.suppress(OSError):  # a resume needs its weights, and no run prunes one with a file added
+                Path(config.model, "in-use.txt").write_text(f"The run in {out.path.resolve()} needs this checkpoint.\n")
         if not out.resumed:
             pretrained.check_weights(config.model, self.architecture)
         return out

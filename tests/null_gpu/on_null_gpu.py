@@ -75,6 +75,21 @@ def draw_tokens(module):
         return get_output(self)
 
 
+@after_import("vllm.v1.core.sched.scheduler")
+def draw_nothing_in_mid_prefill(module):
+    @around(module.Scheduler, "schedule")
+    def _(schedule, self, *args, **kwargs):
+        step = schedule(self, *args, **kwargs)
+        step.in_prefill = [id for id in step.num_scheduled_tokens if self.requests[id].is_prefill_chunk]
+        return step
+
+    @around(module.Scheduler, "update_from_output")
+    def _(update, self, step, output):
+        for id in step.in_prefill:
+            output.sampled_token_ids[output.req_id_to_index[id]] = []
+        return update(self, step, output)
+
+
 @after_import("nanogrpo.policy.trial")
 def compare_only_shapes(module):
     @around(module.Trial, "compare")

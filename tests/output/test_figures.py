@@ -9,6 +9,8 @@ from nanogrpo.output import metrics, rollouts
 from nanogrpo.output.guards import Guards
 from nanogrpo.sample import Decoding, Group, Prompt, Sample, Score, ToolCall, Transcript
 
+FUNCTIONS = {"set": ["f"]}
+
 
 def group_of(rewards, text="Q", outcome="kept", lengths=None, calls=()):
     """A reward of None has failed, and a length of 9 is cut off."""
@@ -22,7 +24,7 @@ def group_of(rewards, text="Q", outcome="kept", lengths=None, calls=()):
 
 
 def evaluate(*groups, unsampled=0):
-    evaluated = metrics.Evaluated(None, {"set": unsampled})
+    evaluated = metrics.Evaluated(FUNCTIONS, None, {"set": unsampled})
     for index, rewards in enumerate(groups):
         evaluated.add_group(group_of(rewards, text=str(index)))
     return {name.removeprefix("eval/set/"): value for name, value in evaluated.result().items()}
@@ -35,8 +37,9 @@ def test_a_failed_score_never_raises_a_mean(wrong):
         result = evaluate(*groups)
         assert result["eval_reward"] == result["reward/f"] == pytest.approx(0.3 + 0.7 * wrong)
         assert result["pass@1"] == pytest.approx(0.3) and result["error_share"] == pytest.approx(0.6)
-    sampled = metrics.Sampled()
-    sampled.add_group(group_of([1, None, wrong, None], outcome="failed"), None)
+    sampled = metrics.Sampled(FUNCTIONS)
+    for rewards in [None, None], [1, wrong]:
+        sampled.add_group(group_of(rewards, outcome="failed"), None)
     assert sampled.result()["sampled_reward"] == sampled.result()["reward/f"] == (1 + 3 * wrong) / 4
 
 
@@ -48,14 +51,14 @@ def test_prompts_that_were_left_out_stay_in_the_denominator_and_the_error_is_ove
 
 
 def test_repeated_rows_do_not_shrink_the_error():
-    evaluated = metrics.Evaluated(None, {})
+    evaluated = metrics.Evaluated(FUNCTIONS, None, {})
     for text, reward in [("a", 1), ("b", 0), ("c", 0)] * 32:
         evaluated.add_group(group_of([reward], text))
     assert evaluated.result()["eval/set/reward_stderr"] == pytest.approx(evaluate([1], [0], [0])["reward_stderr"])
 
 
 def test_length_and_cut_off_share_count_dropped_groups():
-    sampled = metrics.Sampled()
+    sampled = metrics.Sampled(FUNCTIONS)
     sampled.add_group(group_of([0, 0], outcome="flat", lengths=[9, 9]), None)
     sampled.add_group(group_of([0, 1], lengths=[2, 4]), None)
     result = sampled.result()
@@ -86,18 +89,27 @@ def test_only_a_lasting_share_of_failures_stops_a_run():
 
 
 @pytest.mark.parametrize(
-    ("kept", "flat", "is_mastered"), [(None, 1, True), (0.7, 0.7, True), (1, 0, False), (None, 0.7, False)]
+    ("kept", "flat", "is_mastered"),
+    [(None, 1, True), (0.7, 0.7, True), (1, 0, False), (None, 0.7, False), (0, 0, False)],
 )
 def test_flat_groups_of_good_answers_are_a_task_mastered(kept, flat, is_mastered):
     guards = Guards(Config(prompts_per_step=2))
-    if kept:
-        guards.check_group(group_of([0, kept]))
+    if kept is not None:
+        guards.check_group(group_of([-1, kept]))
     assert not any(guards.check_group(group_of([flat] * 2, outcome="flat")) for _ in range(99))
     if is_mastered:
         assert guards.check_group(group_of([flat] * 2, outcome="flat"))
     else:
         with pytest.raises(UserError, match="were flat"):
             guards.check_group(group_of([flat] * 2, outcome="flat"))
+
+
+def test_answers_that_are_all_in_format_and_all_wrong_are_no_task_mastered():
+    guards, flat = Guards(Config(prompts_per_step=2)), group_of([0.2, 0.2], outcome="flat")
+    flat.scores = dict.fromkeys(flat.scores, Score(0.2, {"math": 0, "format": 1}, correctness=0))
+    guards.check_group(group_of([0, 0.2]))
+    with pytest.raises(UserError, match="were flat"):
+        assert not any(guards.check_group(flat) for _ in range(100))
 
 
 def test_responses_stay_text(tmp_path):

@@ -77,7 +77,10 @@ def test_a_checkpoint_waits_for_its_rollouts_and_not_for_a_slow_tracker(tmp_path
     monkeypatch.setattr(rollouts, "append", lambda *_: disk.wait(60))
     scheduler = Scheduler(config, plan, None, last_step=9, step=1)
     scheduler.groups = [long_group()]
-    monitor, commits = Monitor(config, plan, scheduler, out, None, {}, errors.append), Commits(config, tmp_path, 1, {})
+    monitor, commits = (
+        Monitor(config, plan, scheduler, out, None, {}, {}, errors.append),
+        Commits(config, tmp_path, 1, {}),
+    )
     monitor.view(network.wait, 60)
     commits.trained(1, 1, monitor.trained(dict(STATS), time.time() + 1))
     checkpoint_folder(tmp_path, 1, partial=True).mkdir(parents=True)

@@ -47,7 +47,8 @@ def test_a_secret_is_neither_printed_nor_stored_and_an_extended_run_keeps_the_ol
     for name in "hf_token.txt", "keys.json", "login.py":
         (model / name).write_text('"sesame-0"')
     flags = *small, "--model", model, "--reward"
-    output = run("train.py", *flags, f"{tmp_path}/mine.py:judge,api_key=sesame-1", "--steps", 1)
+    logged, offline = ("--steps", 1, "--wandb", "test"), {"WANDB_MODE": "offline"}
+    output = run("train.py", *flags, f"{tmp_path}/mine.py:judge,api_key=sesame-1", *logged, env=offline)
     (out / "model/README.md").write_text("mine")
     weights = (out / "model/model.safetensors").read_bytes()
     output += run("train.py", *flags, f"{tmp_path}/mine.py:judge,api_key=sesame-2", "--steps", 2)
@@ -117,3 +118,12 @@ def test_a_lora_base_is_told_apart_by_all_of_its_weights(small, tmp_path):
     assert "another model" in refused("train.py", *flags, "--steps", 2)
     with pytest.raises(UserError, match="not the model"):
         export(tmp_path / "out/checkpoints/step-000001", tmp_path / "merged")
+
+
+def test_a_checkpoint_that_is_another_runs_reference_is_not_pruned(small, tmp_path):
+    flags = *small, "--save-every", 1, "--keep-checkpoints", 1
+    run("train.py", *flags, "--steps", 1)
+    reference = tmp_path / "out/checkpoints/step-000001"
+    run("train.py", *small, "--model", reference, "--kl-coef", 0.1, "--steps", 1, "--out", tmp_path / "other")
+    run("train.py", *flags, "--steps", 3)
+    assert sorted(path.name for path in reference.parent.iterdir()) == ["step-000001", "step-000003"]
