@@ -3,6 +3,9 @@ import json
 import os
 import shutil
 
+# Before torch loads. Its idle threads would spin, and take the time that the jobs beside them need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 import torch.distributed as dist
