@@ -46,7 +46,7 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     peaks = ", ".join(f"{name} {total(parts) / GIB:.1f}" for name, parts in phases.items())
     over = " (does not fit)" if max(map(total, phases.values())) > memory.budget else ""
     lines.append(f"memory: {peaks} GiB, of {memory.budget / GIB:.1f} after headroom{over}")
-    if plan.trainers and config.save_every:
+    if plan.trainers and config.save_every and hardware.is_gpu:
         adapters = memory.shape.layers * memory.shape.adapters(config.lora_rank or 0)
         trained = adapters or count_parameters(architecture)[0]
         size = 12 * trained / 1e9

@@ -19,13 +19,14 @@ ON_POLICY = ("--max-staleness", 0, "--lr", 0.01, "--steps", 3, "--temperature", 
 
 @pytest.fixture(scope="module")
 def async_run(models, tmp_path_factory):
-    out = tmp_path_factory.mktemp("async")
+    out, held_out = tmp_path_factory.mktemp("async"), tmp_path_factory.mktemp("data") / "held-out.jsonl"
+    held_out.write_text("".join(f'{{"prompt": "another {number}"}}\n' for number in range(5)))
     output = run(
         "train.py", *task(models, engine="vllm"), "--out", out, "--steps", 8, "--rollout-gpus", 1, "--max-staleness", 2,
         "--max-new-tokens", 150, "--lr", 1e-4, "--save-rollouts", "--save-every", 2, "--keep-checkpoints", 3,
-        "--eval-data", f"{models / 'prompts.jsonl'},name=a", f"{models / 'prompts.jsonl'},name=b", "--eval-every", 5,
+        "--eval-data", f"{held_out},name=a", f"{held_out},name=b", "--eval-every", 5,
         "--eval-prompts", 3, "--eval-samples", 4, "--eval-temperature", 1, "--eval-max-new-tokens", 9,
-        "--force", "--pass-reward", 0.5, "--wandb", "test", "--profile-step", 2, ranks=3,
+        "--pass-reward", 0.5, "--wandb", "test", "--profile-step", 2, ranks=3,
         env={"WANDB_MODE": "offline", "VLLM_LOGGING_LEVEL": "ERROR"},
     )  # fmt: skip
     return out, output

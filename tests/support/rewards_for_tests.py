@@ -25,7 +25,7 @@ def broken():
 
 
 def varied_at_first(response_tokens):
-    return varied(response_tokens) if next(CALLS) < 40 else 1.0
+    return varied(response_tokens) if next(CALLS) < 40 else 0.0
 
 
 def low_tokens(response_tokens):
