@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 
@@ -189,34 +190,42 @@ ROUNDING = 1e-3  # math-verify compares six decimals, so small numbers must also
 
 NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
 LETTERED = re.compile(r"\(?(?P<letter>[A-Z])(?:\)?$|[:.)](?=\s|$))")  # "B", "(B)", "B: text" or "B. text"
-# Letters that are no product of variables, as ab, abc and mgh are.
-WORD = r"(?i:(?!abc)(?=[a-z]*[aeiou])[a-z]{3,}|no|is|be|to|of|in|[ckm]m|kg|ml|ft|lbs?|oz|hrs?|mph|sq|[ap]\.?m)\b"
+SECOND_GUESS = re.compile(r"(?:^|[,;/]|\b(?i:or|and|also|maybe|perhaps)) ?\(?[A-Z](?:[:.)]|$)")
+# Letters that are no product of variables, as ab, axy and mgh are.
+SHORT_WORD = r"no|is|be|to|of|in|[ckm]m|kg|ml|ft|lbs?|oz|hrs?|mph|sq|[ap]\.?m"
+WORD = rf"(?i:(?!a?b?c?x?y?z?(?!\w))(?=[a-z]*[aeiou])[a-z]{{3,}}|{SHORT_WORD})\b"
 CHANGES_A_NUMBER = re.compile(
-    r"(?i)n't|^\W*(?:text\W*)?and\b|"
-    r"[十百千万亿]|\b(?:not|never|or|except|than|least|most|over|under|above|below|plus|minus|negative|pi|"
-    r"sqrt|root|squared|cubed|factorial|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp|mod|(?:multiple|power|divisor)s? of|"
-    r"twice|double|half|halves|(?:third|fourth|fifth|tenth)s|dozen|(?:hundred|thousand|\w+illion)(?:th)?s?)\b"
+    r"""(?ix) n't | ^\W*(?:text\W*)?and\b | [十百千万亿或] | 以[上下] | \b(?:
+    not|no|cannot|never|wrong|except|or|maybe|perhaps                                     # denials and hedges
+    | than|least|most|over|under|above|below|up\ to                                       # bounds
+    | plus|minus|negative|twice|double|triple|squared|cubed|sqrt|root|factorial|reciprocal  # operations
+    | pi|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp|mod|(?:multiple|power|divisor)s?\ of
+    | half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten)ths                          # other numbers
+    | (?:twen|thir|for|fif|six|seven|eigh|nine)ty|dozen|(?:hundred|thousand|lakh|crore|\w+illion)(?:th)?s?
+    )\b"""
 )
 SIGNS = {"−": "-", "⁄": "/", "×": r" \times ", "·": r" \cdot ", "÷": r" \div ", "π": r"\pi ", "∞": r"\infty "}
 SIGNS |= {"≤": r" \le ", "≥": r" \ge ", "≠": r" \ne ", "±": r" \pm ", "∪": r" \cup ", "。": "."}
 SPELLINGS: dict[str, Any] = {  # in this order
-    r",\\! *|\{,\}": ",",
-    r"(?<!\\)\\[,;:! ]|\\q?quad|~|\s": " ",
-    r"\\(?:left|right|displaystyle)\b|\*\*(?![\d(])|^[*` ]+|[*`]+(?=\.?$)|(?<= )\*\*": "",
+    r",\\! *|\{,\}": ",",  # 1{,}000
+    r"(?<!\\)\\[,;:! ]|\\q?quad|~|\s": " ",  # spacing
+    r"\\(?:left|right|displaystyle)\b": "",  # sizes
+    r"\*\*(?![\d(])|^[*` ]+|[*`]+(?=\.?$)|(?<= )\*\*": "",  # Markdown, but not 2**3
     r"^([^$]*)(?<!\\)\$(?=\d[^$]*$)": r"\1\\$",  # a lone $ is a dollar
     r"(?<!\\)(?:\$|\\[][()])": "",  # the delimiters of maths
     r"\\[dt]frac": r"\\frac",
-    r"\\frac *(\d|\{\d+\}) *(\d|\{\d+\})": lambda m: f"\\frac{{{m[1].strip('{}')}}}{{{m[2].strip('{}')}}}",
-    r"√ *(?:\(([^()]*)\)|([\d.]+|\w))": r"\\sqrt{\1\2}",
+    r"\\frac *(?:(\d)|\{(\d+)\}) *(?:(\d)|\{(\d+)\})": r"\\frac{\1\2}{\3\4}",  # \frac12
+    r"√ *(?:\(([^()]*)\)|([\d.]+|\w))": r"\\sqrt{\1\2}",  # √2, √(x+1)
     r"\^ *(?:\\circ|\{\\circ\})|\\degree": "°",
-    r"([_^])\{(\d)\}(?!\d)": r"\1\2",
+    r"([_^])\{(\d)\}(?!\d)": r"\1\2",  # x^{2}
     r"\\(?:text(?:bf|rm|it)?|mathrm|mbox) *\{": r"\\text{",
-    r"\\mathbf *\{([^{}]*)\}|^\\text\{([^{}]*)\}|\\text\{( *\d[^{}]*)\}": r"\1\2\3",
-    r"(?<![\w.])\.(?=\d)": "0.",
-    r"(?<![\d.,] )(?<![\d.,^_])\d{1,3}(?: +\d{3})+(?![\d/])": lambda m: m[0].replace(" ", ""),  # thousands
-    r"(?<!\.)\.$": "",
+    r"\\mathbf *\{([^{}]*)\}|^\\text\{([^{}]*)\}|\\text\{( *\d[^{}]*)\}": r"\1\2\3",  # a font around the value
+    r"(?<![\w.])\.(?=\d)": "0.",  # .5
+    r"(?<![\d.,] )(?<![\d.,^_])\d{1,3}(?: +\d{3})+(?![\d/])": lambda m: m[0].replace(" ", ""),  # 12 000
+    r"(?<!\.)\.$": "",  # a full stop
 }
 CURRENCY = re.compile(r"\\\$|[£€¥₹]")
+# The words before a value, as in "The total is 5", or the letter of its option.
 LEAD_IN = re.compile(rf"(?:[A-Za-z']+,? )*{WORD}[,:]? (?=[-\d(\[\\£€¥₹]|[a-z] ?=)|\([A-E]\) (?=\S)")
 UNIT = re.compile(
     r"(?:°|\\?%|[一-鿿]|\\text\{ ?(?:[mgshlLNJWVAKCF]\b|\(?[^\W\d]{2}|[ap]\.m)|"  # how one starts
@@ -227,8 +236,9 @@ UNIT_NAMES = {
     **{"centimeter": "cm", "kilometer": "km", "kilogram": "kg", "gram": "g", "feet": "ft", "foot": "ft"},
     **{"inche": "in", "inch": "in", "hour": "h", "minute": "min", "second": "s", "sq": "square"},
 }
-# math-verify drops a base, a prime and an ellipsis, and it reads 2:15 and 4:30 as one quotient.
-OVERLOOKED = re.compile(r"(?<=[\d)])_\{?(\d+)|(')|\\l?(dots)")
+# math-verify drops a base, a prime and an ellipsis, and it takes \Gamma for \gamma.
+OVERLOOKED = re.compile(r"(?<=[\d)])_\{?(\d+)|(')|\\l?(dots)|\\(Gamma)")
+DATE_OR_RANGE = re.compile(r"\d+(?:-\d+)+|\d+/\d+/\d+")
 
 
 def accepted(answer: str) -> list[str]:
@@ -246,8 +256,8 @@ def choice_letters(text: str) -> set[str]:
     if re.fullmatch(r"\(?[a-zA-Z]\)?|\(?[A-J]\)?(?:(?:,? and |, ?|、| ?)\(?[A-J]\)?)*", text):
         return set(re.findall("[A-Z]", text.replace(" and ", "").upper()))
     match = LETTERED.match(text)
-    if match is None or re.search(r"(?:^|,|\bor|\band) ?\(?[A-Z](?:[:.)]|$)", text[match.end() :]):
-        return set()  # no letter, or a second guess
+    if match is None or SECOND_GUESS.search(text[match.end() :]):
+        return set()
     return {match["letter"]}
 
 
@@ -315,10 +325,13 @@ def _value_and_unit(text: str) -> tuple[str, str]:
     end = found.start() if found and not CHANGES_A_NUMBER.search(found[0]) else len(text)
     unit = re.sub(r"\\text|\\cdot|\.", "", " ".join([*CURRENCY.findall(text), text[end:]]))
     unit = re.sub(r"^\W*(\w+)\W*\^2$", r"square \1", unit)
-    words = [
-        word.lower().removesuffix("s") if len(word) > 2 else word for word in re.findall(r"\w+|[^\w\s\\{}()]", unit)
-    ]
-    return CURRENCY.sub("", text[:end]).strip(), " ".join(dict.fromkeys(UNIT_NAMES.get(word, word) for word in words))
+    names = map(_unit_name, re.findall(r"\w+|[^\w\s\\{}()]", unit))
+    return CURRENCY.sub("", text[:end]).strip(), " ".join(name for name, _ in groupby(names))  # "$5 dollars" has one
+
+
+def _unit_name(word: str) -> str:
+    singular = _as_words(word).removesuffix("s") if len(word) > 2 else word
+    return UNIT_NAMES.get(singular, singular)
 
 
 def _is_equal(given: str, target: str) -> bool:
@@ -328,10 +341,13 @@ def _is_equal(given: str, target: str) -> bool:
         return Decimal(given.replace(",", "")) == Decimal(target.replace(",", ""))
     if all(_as_words(text).replace(" ", "").isalpha() for text in (given, target)):
         return _as_words(given) == _as_words(target)  # math-verify would multiply the letters, in any order
-    if ":" in given + target:
-        givens, targets = re.split(" ?: ?", given), re.split(" ?: ?", target)
+    if ":" in given + target or DATE_OR_RANGE.fullmatch(target):  # it would work out 2:30 and 1-3
+        separator = " ?: ?" if ":" in given + target else " ?([-/]) ?"
+        givens, targets = re.split(separator, given), re.split(separator, target)
         return len(givens) == len(targets) and all(map(_is_equal, givens, targets))
     if OVERLOOKED.findall(given) != OVERLOOKED.findall(target):
+        return False
+    if given.startswith("\\{") != target.startswith("\\{") and "(" in (given[:1], target[:1]):  # a set is no point
         return False
     return _verify(_parse(given), _parse(target))
 
@@ -341,6 +357,9 @@ def _verify(given: Any, target: Any) -> bool:
     from math_verify import verify
 
     if given is None or target is None or _is_lone_equation(given, target) or _is_lone_equation(target, given):
+        return False
+    members = [len(side._unsorted_args) for side in (given, target) if hasattr(side, "_unsorted_args")]
+    if len(set(members)) > 1:  # 1, 2, 2 has a double root
         return False
     names = [{str(symbol) for symbol in side.free_symbols} for side in (given, target)]
     if {name.lower() for name in names[0] - names[1]} & {name.lower() for name in names[1] - names[0]}:
@@ -356,14 +375,15 @@ def _verify(given: Any, target: Any) -> bool:
 def _is_lone_equation(one: Any, other: Any) -> bool:
     """Whether only `one` is an equation that does more than name a value.
 
-    math-verify would take x + y = 1 for 1, as it rightly does x = 1.
+    math-verify would take x + y = 1 and 2 + 2 = 1 for 1, as it rightly does x = 1.
     """
     from sympy import Eq
     from sympy.core.function import AppliedUndef
 
-    sides = [equation.lhs for equation in one.atoms(Eq)]
-    only_names = all(side.is_Symbol or side.is_number or isinstance(side, AppliedUndef) for side in sides)
-    return not only_names and not other.atoms(Eq)
+    def names_a_value(left: Any, right: Any) -> bool:
+        return left.is_Symbol or isinstance(left, AppliedUndef) or (left.is_number and _verify(right, left))
+
+    return not other.atoms(Eq) and not all(names_a_value(*equation.args) for equation in one.atoms(Eq))
 
 
 def _agree_in_size(given: Any, target: Any) -> bool:

@@ -196,7 +196,8 @@ RIGHT = r"""
 0.1\overline{6} | \frac16 ;; f(x) = 2x | 2x ;; 3 + 4 = 7 | 7 ;; 2x + 3 | y = 2x + 3 ;; y + x = 1 | x + y = 1
 D \text{ and } A | A, D ;; C | \text{(C) } 15 ;; 2 \text{ or } 1 | 1, 2 ;; x = 1, x = 2 | 2, 1 ;; 2π | 2\pi
 1,\!000 \text{ m} | 1000 ;; (0.5, 3) | (\frac12, 3)
-ABD | A, B, D ;; B, A, C | B,A,C
+ABD | A, B, D ;; B, A, C | B,A,C ;; 1 - 3 | 1-3 ;; 1/2/2020 | 01/02/2020 ;; 2, 1, 2 | 1, 2, 2 ;; 1, 2 | \{2, 1\}
+x = \frac{2}{4} = 0.5 | \frac12 ;; \$5 \text{ dollars} | 5 \text{ Dollars} ;; 1, -1 | \pm 1
 """
 WRONG = r"""
 A, B, C | B, A, C
@@ -207,7 +208,10 @@ h | mg h ;; r | R ;; r - R | R - r ;; \omega | \Omega ;; r_1 | R_1 ;; rr | Rr ;;
 3 | 3 \text{ million} ;; 3万 | 3 ;; 3k | 3 ;; 110_2 | 110 ;; 110_{12} | 110_{16} ;; x^2 + y^2 = 1 | 1 ;; 2x = 6 | 6
 1 | xy = 1 ;; f(x) | f'(x) ;; 0.\overline{3} | 0.3 ;; 1, 2, 3, \ldots | 1, 2, 3 ;; A | A, D ;; A, B, D | A, D
 y > 1 | [1, \infty) ;; x = 2, y = 1 | x = 1, y = 2 ;; 2³ | 23 ;; No | no solution ;; no solution | No
-3, odd | 3, even ;; 1 \text{ and } i | 1
+3, odd | 3, even ;; 1 \text{ and } i | 1 ;; 2 + 2 = 5 | 5 ;; x = 17 = 18 | 18 ;; \{1, 2\} | (1, 2)
+(1, 2) | \{1, 2\} ;; 1, 2 | 1, 2, 2 ;; 1, 1, 2 | 1, 2 ;; 2024-01-02 | 2024-02-01 ;; 1-3 | 2-4 ;; 3/4/2020 | 6/8/2020
+5 \text{ mPa} | 5 \text{ MPa} ;; 5 \text{ m/s/s} | 5 \text{ m/s} ;; \gamma | \Gamma ;; 3 | 3 axy ;; up to 18 | 18
+twenty 8 | 8 ;; 3 \text{ sevenths} | 3 ;; 18 \text{ lakh} | 18 ;; cannot be 18 | 18 ;; 18以上 | 18
 """
 
 
@@ -283,6 +287,7 @@ def test_choice():
     right += ["\\boxed{B: Vitamin C}", "A: one\nB: two\nSo \\boxed{B}", "Answer: (B) two"]
     wrong = ["B", "\\boxed{C}", "\\boxed{B, C}", "\\boxed{A} or \\boxed{B}", "Answer: B. or C.", "Answer: Both"]
     wrong += ["<think>\\boxed{B}", "Answer: (B) (C)", "\\boxed{BC}"]
+    wrong += ["Answer: B. or maybe C", "Answer: (B) and also (C)", "Answer: B: one; C: two", "Answer: B. Or C"]
     assert [text for text in right + wrong if choice_reward(text, "B. Gasoline") == 1] == right
     several = ["A, D", "DA", "(A) and (D)", "A} and \\boxed{D", "A", "A, B, D", "A or D"]
     assert [choice_reward(f"\\boxed{{{text}}}", "A, D") for text in several] == [1, 1, 1, 1, 0, 0, 0]
