@@ -25,6 +25,7 @@ from nanogrpo.data.stream import Data, PromptSet
 from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
+from nanogrpo.environment.secrets import hiding_secrets
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import CORRECTNESS, NUMBER, accepted, choice_letters, is_understood, math_reward
 
@@ -55,6 +56,11 @@ class Source:
 
 def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
     """Read every source of the run. Whatever is wrong with one raises a UserError."""
+    with hiding_secrets([*config.data, *config.eval_data]):
+        return _load_data(config, tokenizer, tools)
+
+
+def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
     evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
     if not evaluations:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nanogrpo.environment.secrets import redact
+from nanogrpo.environment.secrets import redact, secrets_of_environment
 from nanogrpo.errors import UserError
 
 
@@ -79,4 +79,5 @@ def explain(error: BaseException, secrets: Collection[str] = ()) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
     frames = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(__file__))]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(redact(str(error), secrets).split())[:300]}{place}"
+    message = redact(str(error), {*secrets, *secrets_of_environment()})
+    return f"{type(error).__name__}: {' '.join(message.split())[:300]}{place}"

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 from nanogrpo.data.readers import fold
 from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.secrets import NEXT_OPTION, redact, secrets_in
+from nanogrpo.environment.secrets import NEXT_OPTION, hiding_secrets, redact
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, math_reward
 
@@ -73,14 +73,11 @@ def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
 
 def load_rewards(specs: dict[str, tuple[str, ...]]) -> dict[str, list[Reward]]:
     """The functions of each source, each under a name of its own."""
-    secrets = {secret for some in specs.values() for spec in some for secret in secrets_in(spec)}
     rewards: dict[str, list[Reward]] = {source: [] for source in specs}
-    try:
+    with hiding_secrets([spec for some in specs.values() for spec in some]) as secrets:
         for source, some in specs.items():
             for spec in some:
                 rewards[source].append(_load(spec, [other.name for other in rewards[source]], secrets))
-    except UserError as error:
-        raise UserError(redact(str(error), secrets)) from None
     return rewards
 
 
@@ -207,7 +204,7 @@ def _untyped(text: str) -> Any:
     with contextlib.suppress(ValueError):
         if not re.match(r"0\d|.*_", text):
             return float(text)
-    return {"True": True, "False": False, "None": None}.get(text, text)
+    return {"true": True, "false": False}.get(text.lower(), None if text == "None" else text)
 
 
 def _find(target: str) -> Callable[..., Any]:

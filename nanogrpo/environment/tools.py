@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_type_hints
 import numpy as np
 
 from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.secrets import without_secrets
+from nanogrpo.environment.secrets import hiding_secrets
 from nanogrpo.environment.worker import UserCall, outcomes
 from nanogrpo.errors import UserError
 
@@ -32,13 +32,12 @@ class ToolResult(NamedTuple):
 
 def load_tools(specs: tuple[str, ...]) -> Tools:
     tools: Tools = {}
-    for spec in specs:
-        place, _, name = spec.rpartition(":")
-        if not place or not name.isidentifier() or name in tools or without_secrets(spec) != spec:
-            raise UserError(
-                f"--tools takes file.py:function or module:function, each name once, and not {without_secrets(spec)}."
-            )
-        tools[name] = find_function(place, name)
+    with hiding_secrets(specs):
+        for spec in specs:
+            place, _, name = spec.rpartition(":")
+            if not place or not name.isidentifier() or name in tools:
+                raise UserError(f"--tools takes file.py:function or module:function, each name once, and not {spec}.")
+            tools[name] = find_function(place, name)
     return tools
 
 

@@ -3,13 +3,18 @@
 import enum
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import pytest
 from test_scoring import scorer
 
+from nanogrpo.config import Config
+from nanogrpo.data.sources import load_data
+from nanogrpo.environment.functions import explain
 from nanogrpo.environment.reward_specs import load_rewards, split_options
 from nanogrpo.environment.secrets import without_secrets
+from nanogrpo.environment.tools import load_tools
 from nanogrpo.errors import UserError
 
 
@@ -58,6 +63,7 @@ TYPED = {
     **{"path=1.10": Path("1.10"), "ratio=1/3": Fraction(1, 3), "mode=QUICK": Mode.QUICK, "mode=1": Mode.QUICK},
     **{"version=1.10": "1.10", "verbose=False": False, "scale=0.5": 0.5, "scale=.5": 0.5, "max_len=None": None},
     **{"other=False": False, "other=None": None, "other=007": "007", "other=none": "none", "other=[1]": [1]},
+    **{"other=FALSE": False, "max_len=TRUE": True},
 }
 
 
@@ -81,7 +87,7 @@ def test_a_rewards_keys_keep_their_case_and_a_sources_do_not():
 
 
 SECRET_NAMES = "api_key API-KEY apiKey apikey token hf_token accessToken password db_passwd client_secret authorization"
-SECRET_NAMES += " auth credentials aws_secret_access_key openai_key api_key2 key my_key"
+SECRET_NAMES += " auth credentials aws_secret_access_key openai_key api_key2 key my_key pw api_key_judge"
 WITH_SECRETS = [
     *(f"judge.py:score,{name}=@@,weight=2" for name in SECRET_NAMES.split()),
     "data.jsonl,reward=judge.py:score, token=@@",
@@ -89,6 +95,8 @@ WITH_SECRETS = [
     "judge.py:score,url=https://judge.example/v1?model=a&api_key=@@&n=1",
     """judge.py:score,headers={"Accept": "json", "Authorization": "Bearer @@"}""",
     "judge.py:score,headers={'x-api-key':'@@'}",
+    "judge.py:score,header=Authorization: Bearer @@",
+    "judge.py:score,header=X-Api-Key:@@,n=1",
     "https://@@@hub.example/data.jsonl",
     "api_key=@@",
 ]
@@ -100,6 +108,22 @@ def test_two_keys_give_the_same_text(spec):
     assert shown == without_secrets(shown) == spec.replace("Bearer ", "").replace("me:", "").replace("@@", "***", 1)
 
 
+@pytest.mark.parametrize(
+    ("option", "secret"),
+    [
+        ("openai=@@", "sk-proj-abcdefghijklmnopqrstuvwx"),
+        ('keys=["@@"]', "gsk_abcdefghijklmnopqrstuvwx"),
+        ("url=https://judge.example/v1?key=@@&n=1", "AIzaSyabcdefghijkl-_mnopqrstu"),
+        ("url=https://@@@judge.example/v1", "me:pa/ss"),
+        ('settings={"password": @@, "n": 1}', "123456"),
+        ('settings={"api_keys": @@, "n": 1}', '["a", "b"]'),
+    ],
+)
+def test_a_secret_is_known_by_its_shape_or_its_place(option, secret):
+    spec = f"judge.py:score,{option}"
+    assert without_secrets(spec.replace("@@", secret, 1)) == spec.replace("@@", "***", 1)
+
+
 def test_only_secrets_are_masked():
     assert (
         without_secrets("a.py:f,token=x,password=p, w@/,max_tokens=5") == "a.py:f,token=***,password=***,max_tokens=5"
@@ -108,6 +132,7 @@ def test_only_secrets_are_masked():
         "max_tokens=5 answer_key=x prompt_key=question_v2_2024abcdefgh sort_key=id key=gold eos_token=</s> author=me"
     )
     plain += " tokenizer=gpt2 pass_rate=1 secret_word=cat url=http://host:80/a@b?n=1 url=http://host,mail=a@b.c token="
+    plain += " api_key_env=MY_KEY model=hf_models_of_the_last_experiment/a file=hf_answers_of_the_last_experiment.json"
     for text in [*(f"a.py:f,{option}" for option in plain.split()), "", "Say: token=1, please.\n", "a/token=1/b.csv"]:
         assert without_secrets(text) == text
 
@@ -146,3 +171,19 @@ def test_no_refusal_shows_a_secret(tmp_path, monkeypatch, spec):
     with pytest.raises(UserError) as refusal:
         load_rewards({"a": (f"{tmp_path}/judge.py:" + spec.replace("@", f"api_key={KEY}"),)})
     assert "Zq8" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("spec", ["https://me:@@@hub.example/a.jsonl", "a.jsonl token=@@", "a.py:f api_key=@@"])
+def test_nor_does_that_of_a_source_or_a_tool(spec):
+    spec = spec.replace("@@", KEY, 1)
+    tokenizer = SimpleNamespace(chat_template=None)
+    for load in lambda: load_data(Config(data=(spec,)), tokenizer), lambda: load_tools((spec,)):
+        with pytest.raises(UserError) as refusal:
+            load()
+        assert "***" in str(refusal.value) and "Zq8" not in str(refusal.value)
+
+
+def test_an_error_does_not_quote_a_key_from_the_environment(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("PWD", "/home/somebody")
+    assert explain(ValueError(f"bad key {KEY} in /home/somebody")) == "ValueError: bad key *** in /home/somebody"
