@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from nanogrpo.data.readers import fold
@@ -14,6 +15,8 @@ Key = tuple[str, ...]  # a column, and the fields to follow inside it
 
 NO_PROMPT = "no prompt"
 NOT_TEXT = "its prompt or answer is bytes that are not UTF-8"
+# A stand-in that a template can render, until its row is withheld. Mistral's asks for an id of nine characters.
+BROKEN_CALL = {"id": "000000000", "type": "function", "function": {"name": "(broken)", "arguments": {}}}
 ROLES = {"human": "user", "gpt": "assistant"}
 PACKED = re.compile(r"""\s*(\[\s*[{"']|\{\s*["'])""")
 PACKED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)|\{\s*["']role)["']\s*:""")
@@ -91,21 +94,44 @@ def message(turn: dict[str, Any]) -> dict[str, Any]:
         raise Unusable(NOT_TEXT)
     more = {key: value for key, value in turn.items() if key not in ("from", "value") and value is not None}
     if calls := unpacked(more.pop("tool_calls", None)):
-        more["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        more["tool_calls"] = [_call(unpacked(call)) for call in (calls if isinstance(calls, list) else [calls])]
     return {**more, "role": role_of(turn), "content": "" if content is None else str(content)}
 
 
 def _call(call: Any) -> dict[str, Any]:
     """OpenAI's format has a call's arguments as JSON text, which a server decodes for the chat template."""
-    call = unpacked(call)
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict):
-        raise Unusable("a tool call is not an object")
+        return BROKEN_CALL
     arguments = function.get("arguments")
-    function = {**function, "arguments": unpacked(arguments) if is_filled(arguments) and arguments != "{}" else {}}
-    if not isinstance(function["arguments"], dict):
-        raise Unusable("a tool call's arguments are not a JSON object")
+    arguments = unpacked(arguments) if is_filled(arguments) and arguments != "{}" else {}
+    if not isinstance(arguments, dict):
+        return BROKEN_CALL
+    function = {**function, "arguments": arguments}
     return {**call, "function": function} if "function" in call else function
+
+
+def with_text(value: Any) -> Any:
+    """Older writers of Parquet store text as bytes. Those that are not UTF-8 stay bytes."""
+    if isinstance(value, dict):
+        return {key: with_text(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(with_text, value))
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeError:
+        return value
+
+
+def is_nested(value: dict[str, Any], depth: int) -> bool:
+    """Whether it holds lists or objects more than `depth` deep."""
+    level: list[Any] = [value]
+    for _ in range(depth):
+        inside = chain.from_iterable(one.values() if isinstance(one, dict) else one for one in level)
+        level = [one for one in inside if isinstance(one, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def without_nulls(value: Any) -> Any:
@@ -117,8 +143,7 @@ def without_nulls(value: Any) -> Any:
 
 def solution_turn(value: Any) -> str | None:
     last = (turns(value) or [{}])[-1]
-    said = {key: value for key, value in last.items() if key != "tool_calls"}
-    return message(said)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
+    return message(last)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
 
 
 def question_of(prompt: str | Messages) -> str:

@@ -91,9 +91,8 @@ def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: l
     split = choose_split(location, splits, options, evaluation)
     if len(splits) > 1:
         notes.append(f"splits not used: {listing([name for name in splits if name != split])}")
-    has_bytes = "binary" in str(splits[split].features)
     for number, row in enumerate(splits[split], 1):
-        yield f"{location}, {split} row {number}", _with_text(row) if has_bytes else row
+        yield f"{location}, {split} row {number}", row
 
 
 def _file(path: Path, options: dict[str, str], known_columns: Collection[str], notes: list[str]) -> PlacedRows:
@@ -124,23 +123,10 @@ def _parquet(path: Path) -> PlacedRows:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = file.iter_batches(batch_size=256, use_threads=False)
-            has_bytes = any("binary" in str(kind) for kind in file.schema_arrow.types)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"{path}, row {number}", _with_text(row) if has_bytes else row
+                yield f"{path}, row {number}", row
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error} Download or write it again.") from error
-
-
-def _with_text(value: Any) -> Any:
-    """Older writers of Parquet store text as bytes. Those that are not UTF-8 stay bytes."""
-    if isinstance(value, dict):
-        return {key: _with_text(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_text, value))
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeError:
-        return value
 
 
 def _open(path: Path, mode: str, **options: Any) -> Any:

@@ -5,17 +5,29 @@ import contextlib
 import os
 import pickle
 import re
-from collections import Counter
+import unicodedata
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
-from nanogrpo.data.cells import NO_PROMPT, Messages, Unusable, get, is_filled, question_of
+from nanogrpo.data.cells import (
+    BROKEN_CALL,
+    NO_PROMPT,
+    Messages,
+    Unusable,
+    get,
+    is_filled,
+    is_nested,
+    question_of,
+    with_text,
+)
 from nanogrpo.data.chat import Chat, Template, within_limit
 from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
 from nanogrpo.data.folders import DATA_FILE, SPLIT_IN_PATH, is_arrow, listing
@@ -72,7 +84,7 @@ def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
     template = Template(tokenizer, config, tools)
     names = _names(sources)
     sets = {}
-    held_out: dict[int, str] = {}
+    held_out = HeldOut()
     for source, name in sorted(zip(sources, names), key=lambda named: not named[0].evaluation):
         loader = Loader(source, name, template, config, held_out)
         rows: PlacedRows
@@ -152,6 +164,7 @@ def _names(sources: list[Source]) -> list[str]:
 
 class Usable(NamedTuple):
     number: int
+    stored: Row  # as the file has it
     row: Row
     example: Example
     chat: Chat
@@ -160,10 +173,12 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: dict[int, str]) -> None:
+    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: "HeldOut") -> None:
         """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
         self.held_out = held_out
         self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
+        self.dropped = array("q")  # the numbers of rows that have a prompt
+        self.last_sampled = MAX_ROWS  # the number of the last row within --eval-prompts
         self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
         self.source = source
         self.template = template
@@ -190,7 +205,7 @@ class Loader:
         head = list(islice(rows, FIRST_ROWS))
         if not head:
             raise UserError(f"{source.location} has no rows. Check the file.")
-        first_rows = [row for _, row in head]
+        first_rows = [with_text(row) for _, row in head]
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
         self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
         self.boilerplate = _common_sentences(first_rows, self.columns)
@@ -206,19 +221,22 @@ class Loader:
         if self.comma_answer and not self.writes_points:
             raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
         self.prompts.rewards = ("choice",) if self.all_choices and not source.rewards else self.rewards
+        self.prompts.unsampled = sum(number < self.last_sampled for number in self.dropped)
         self.prompts.summary = self.summarize()
         return self.prompts
 
     def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
         wanted = self.config.eval_prompts if self.source.evaluation else None
         blank = 0
-        for number, (place, row) in enumerate(rows):
+        for number, (place, stored) in enumerate(rows):
             if number + 1 >= MAX_ROWS:
                 raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
+            from_arrow = is_arrow(place.rpartition(", ")[0])
+            row = with_text(stored) if from_arrow else stored
             try:
-                example = read_example(row, self.columns, self.needs_answer, is_arrow(place.rpartition(", ")[0]))
+                example = read_example(row, self.columns, self.needs_answer, from_arrow)
                 if self.source.evaluation:
-                    self.held_out.update(dict.fromkeys(self.question_keys(example), self.prompts.name))
+                    self.held_out.add(example.prompt, self.boilerplate, self.prompts.name)
                 if "choice" in self.in_use and not choice_letters(example.answer or ""):
                     raise Unusable("the answer is not the letter of an option")
                 if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
@@ -229,7 +247,7 @@ class Loader:
                     raise Unusable(self.too_long)
                 if not said.isascii() and re.search("[\ud800-\udfff]", said):
                     raise Unusable("half of a Unicode character in the prompt")
-                yield Usable(number, row, example, chat)
+                yield Usable(number, stored, row, example, chat)
             except Unusable as cause:
                 self.drop(str(cause), number, place)
                 blank += str(cause) == NO_PROMPT
@@ -238,26 +256,23 @@ class Loader:
 
     def drop(self, cause: str, number: int, place: str) -> None:
         self.count(f"dropped: {cause}", number, place)
-        self.prompts.unsampled += cause != NO_PROMPT
-
-    def question_keys(self, example: Example) -> set[int]:
-        """Of the question as it stands, and with less or none of the instructions that this source puts around each."""
-        sentences = _sentences(example.prompt)
-        own = [at for at, sentence in enumerate(sentences) if sentence not in self.boilerplate] or [0, len(sentences)]
-        starts = {0, *range(own[0] + 1)[-3:]}
-        ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
-        return {hash(" ".join(sentences[start:end])) for start in starts for end in ends}
+        if cause != NO_PROMPT:
+            self.dropped.append(number)
 
     def why_withheld(self, usable: Usable, text: str) -> str | None:
+        """Such a row keeps its slot, since the runs of earlier versions have one for it."""
+        if any(BROKEN_CALL in turn.get("tool_calls", []) for turn in usable.chat.messages):
+            return "a tool call's arguments are not a JSON object"
         if self.template.loses_calls(usable.chat, text):
             return "the chat template leaves out an earlier tool call"
-        if self.held_out and not self.source.evaluation and not self.config.force:
-            for key in self.question_keys(usable.example) & self.held_out.keys():
-                return f"{HELD_OUT} {self.held_out[key]}"
+        if not self.source.evaluation and (name := self.held_out.find(usable.example.prompt, self.boilerplate)):
+            if not self.config.force:
+                return f"{HELD_OUT} {name}"
+            self.count("kept under --force: the question is in an evaluation set", usable.number, usable.chat.place)
         return None
 
     def keep(self, usable: Usable, text: str) -> None:
-        number, row, example, chat = usable
+        number, _, row, example, chat = usable
         self.add_to_digests(usable)
         self.prompts.columns.update(row, () if example.answer is None else ["answer"])
         if len(self.prompts.columns) > MAX_COLUMNS:
@@ -271,6 +286,8 @@ class Loader:
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
         self.prompts.add(record)
+        if len(self.prompts) == self.config.eval_prompts:
+            self.last_sampled = number
         for remark in filter(None, [example.doubt, *example.remarks, *self.template.remarks(chat, text)]):
             self.count(f"kept: {remark}", number, chat.place)
         if self.repeats_another_file(chat.place, text):
@@ -281,8 +298,6 @@ class Loader:
             self.check_target(example.answer or "", number, chat.place)
         if self.source.evaluation:
             self.times_asked[hash(text)] += 1
-        elif self.held_out and self.config.force and self.question_keys(example) & self.held_out.keys():
-            self.count("kept under --force: the question is in an evaluation set", number, chat.place)
 
     def count(self, remark: str, number: int, place: str) -> None:
         self.counts[remark] += 1
@@ -317,7 +332,7 @@ class Loader:
 
     def add_to_digests(self, usable: Usable) -> None:
         """Not of the rendered text: some chat templates put today's date in it."""
-        _, row, example, chat = usable
+        _, row, _, example, chat = usable
         prompts = self.prompts
         prompts.questions.update(ascii(question_of(example.prompt)).encode())
         for column, value in row.items():
@@ -354,12 +369,61 @@ def _shown(reward: str) -> str:
     return name + "".join(f",weight={value}" for key, value in options if key == "weight")
 
 
+def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
+    if is_nested(placed[1], MAX_DEPTH):
+        raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")
+    return placed
+
+
+# Finding an evaluation's question in another source's wrapping.
+
+LONG_QUESTION = 40  # characters; a shorter one may be a part of another question by chance
+# Maths often hides a full stop, so a capital also starts a sentence. Tags and labels are no part of any.
+BETWEEN_SENTENCES = re.compile(
+    r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n|<[^\s<>]{3,}>|\b(?:Problem|Question|Q):"
+)
+UNHEEDED = re.compile(r"""[\s$"“”'‘’]""")
+
+
+class HeldOut:
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}  # of the evaluation set, by the hash of each question
+        self.lengths: dict[str, set[int]] = defaultdict(set)  # of the long questions, by how they begin
+
+    def add(self, prompt: str | Messages, boilerplate: set[str], name: str) -> None:
+        for question in _unwrapped(_sentences(prompt), boilerplate):
+            self.names[hash(question)] = name
+            if len(question) >= LONG_QUESTION:
+                self.lengths[question[:LONG_QUESTION]].add(len(question))
+
+    def find(self, prompt: str | Messages, boilerplate: set[str]) -> str | None:
+        """The set with a question that is this prompt's, or a long one that stands anywhere in it."""
+        if not self.names:
+            return None
+        sentences = _sentences(prompt)
+        questions = _unwrapped(sentences, boilerplate)
+        text = "".join(sentences)
+        ends = set(accumulate(map(len, sentences)))
+        for start in 0, *ends, *(colon.end() for colon in re.finditer(":", text)):
+            lengths = self.lengths.get(text[start : start + LONG_QUESTION], ())
+            questions += [text[start : start + length] for length in lengths if start + length in ends]
+        return next(filter(None, map(self.names.get, map(hash, questions))), None)
+
+
+def _unwrapped(sentences: list[str], boilerplate: set[str]) -> list[str]:
+    """The question as it stands, and with less or none of the instructions that its source puts around each."""
+    own = [at for at, sentence in enumerate(sentences) if sentence not in boilerplate] or [0, len(sentences)]
+    starts = {0, *range(own[0] + 1)[-3:]}
+    ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
+    return ["".join(sentences[start:end]) for start in starts for end in ends]
+
+
 def _sentences(prompt: str | Messages) -> list[str]:
-    """Of the conversation without its system turn, whatever their spacing and capitals."""
+    """Of the conversation without its system turn, whatever their spacing, capitals, quotes and dollar signs."""
     if not isinstance(prompt, str):
         prompt = "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
-    pieces = re.split(r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n", prompt)  # maths often hides a full stop
-    return [sentence for piece in pieces if (sentence := " ".join(piece.casefold().split()))]
+    pieces = (unicodedata.normalize("NFKC", piece).casefold() for piece in BETWEEN_SENTENCES.split(prompt))
+    return [sentence for piece in pieces if (sentence := UNHEEDED.sub("", piece))]
 
 
 def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
@@ -368,13 +432,3 @@ def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
         with contextlib.suppress(Unusable):
             questions.add(frozenset(_sentences(read_example(row, columns, needs_answer=False, is_arrow=False).prompt)))
     return set(frozenset.intersection(*questions)) if len(questions) > 1 else set()
-
-
-def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
-    level: list[Any] = [placed[1]]
-    for _ in range(MAX_DEPTH):
-        inside = chain.from_iterable(value.values() if isinstance(value, dict) else value for value in level)
-        level = [value for value in inside if isinstance(value, dict | list)]
-        if not level:
-            return placed
-    raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")

@@ -34,7 +34,7 @@ class PromptSet(Sequence[Prompt]):
         self.columns: set[str] = set()  # what a reward function may ask for
         self.summary = ""
         self.slots = array("q")  # the index of the prompt in each, or -1
-        self.unsampled = 0  # of an evaluation set: the prompts that were dropped
+        self.unsampled = 0  # the prompts that were dropped, as far as --eval-prompts reaches
         self.questions = hashlib.sha256()  # of the rows kept, whatever flags add to them
         self.contents: dict[str, Any] = defaultdict(hashlib.sha256)  # of their cells, by column
         self.digest = hashlib.sha256()  # as version 0.1 made it, of whole prompts and their targets
@@ -80,7 +80,7 @@ class Data:
         self.evaluations: dict[str, Sequence[Prompt]] = {prompts.name: prompts for prompts in evaluations}
         self.rewards = {prompts.name: prompts.rewards for prompts in self._everything}
         self.columns = {prompts.name: prompts.columns for prompts in self._everything}
-        self.unsampled = {prompts.name: prompts.unsampled for prompts in evaluations}
+        self.unsampled = {prompts.name: prompts.unsampled for prompts in self._everything}
         self.evaluation_digests = {prompts.name: _digest_of_rows(prompts) for prompts in evaluations}
         self.epoch_size = sum(len(prompts.slots) for prompts in train)  # in positions, with those withheld
         shares = [str(weight / sum(weights)) for weight in weights]

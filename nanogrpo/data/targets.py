@@ -151,8 +151,10 @@ def several_letters(answer: str, question: str) -> str | None:
     if isinstance(listed, list):
         letters = listed if all(one in list(LETTERS[:10]) for one in listed) else []
     else:
-        letters = list(re.sub(r"[,;、 ]", "", answer))
-        letters = letters if letters == sorted(letters) and set(letters) <= options_in(question).keys() else []
+        options = options_in(question)
+        letters = list(re.sub(r"[,;|、 ]|\band\b", "", answer))
+        if letters != sorted(letters) or not set(letters) <= options.keys() or answer in options.values():
+            return None  # a ranking, or an option's own text, such as the side AB
     return ", ".join(sorted(letters)) if len(set(letters)) == len(letters) > 1 else None
 
 

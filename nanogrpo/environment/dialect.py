@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanogrpo.config import Config
-from nanogrpo.data.cells import Messages
+from nanogrpo.data.cells import Messages, is_nested
 from nanogrpo.data.chat import decode, end_of_turn, opened_thinking
 from nanogrpo.errors import UserError
 
@@ -85,7 +85,7 @@ class Dialect:
     def read(self, turn: str, before: str) -> dict[str, Any]:
         """A turn of the model's, which follows the text `before`, as a message. Raises if it cannot be one."""
         message = self._parse(opened_thinking(before) + turn)
-        if _is_nested(message, MOST_NESTING):
+        if is_nested(message, MOST_NESTING):
             raise ValueError("it is nested too deep")
         message = {"role": "assistant", **message}
         message["content"] = message.get("content", "").removesuffix(self.closing).strip()
@@ -176,8 +176,3 @@ class Dialect:
 def result_of(call: dict[str, Any], is_well_formed: bool, text: str) -> dict[str, Any]:
     """As a message. The name in a malformed call is the model's own text, and no tool's."""
     return {"role": "tool", "name": call["function"]["name"] if is_well_formed else None, "content": text}
-
-
-def _is_nested(value: Any, levels: int) -> bool:
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_is_nested(one, levels - 1) for one in inside)

@@ -31,9 +31,7 @@ NAMED_VALUES = [
     re.compile(r"""(["'])(?P<name>[\w-]+)\1\s*:\s*(?P<value>\d+|\[[^]]*\])"""),  # a number or a list in one
     re.compile(r"=(?P<name>[\w-]+): *(?P<value>.+)"),  # a header, as a line
     re.compile(r"(?P<name>)://(?P<value>[^/\s:]+:(?!\d+/)\S+|[^/\s]+)@"),  # a URL's user and password
-    re.compile(
-        r"(?P<name>)(?<![\w/.-])(?P<value>(?:sk-|xai-|hf_|gsk_|ghp_|AIza)[\w-]{20,})(?![\w/.-])"
-    ),  # as issued
+    re.compile(r"(?P<name>)(?<![\w/.-])(?P<value>(?:sk-|xai-|hf_|gsk_|ghp_|AIza)[\w-]{20,})(?![\w/.-])"),  # as issued
 ]
 
 

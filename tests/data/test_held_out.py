@@ -52,6 +52,26 @@ def test_a_question_is_known_in_another_sources_wrapping(tmp_path):
     assert [prompt.id for prompt in load(train, eval_data=(str(held),)).train["a"]] == ["a:2", "a:3", "a:4", "a:5"]
 
 
+@pytest.mark.parametrize(
+    "wrapping",
+    ["Solve this. @ Be brief.", "Work it out: @", "<task>@</task>", "Question: @\nAnswer:", "Q: One?\nA: 1\n\nQ: @"],
+)
+def test_a_long_question_is_known_in_a_wrapping_that_only_some_rows_have(tmp_path, wrapping):
+    question = "3 of Ann's hens lay $x + 1$ eggs each. What is their sum if x is 2"
+    retyped = "３ of Ann’s hens lay x+1 eggs each. What is their sum if x is 2"
+    texts = [wrapping.replace("@", retyped), wrapping.replace("@", retyped + "5"), "Why? I wonder.", "How?"]
+    train = write(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in texts])
+    held = write(tmp_path / "b.jsonl", [{"prompt": text, "answer": 1} for text in (question, "Why?")])
+    assert [prompt.id for prompt in load(train, eval_data=(str(held),)).train["a"]] == ["a:1", "a:2", "a:3"]
+
+
+def test_a_sampled_training_set_counts_what_is_dropped_before_its_last_prompt(tmp_path):
+    texts = ["a?", "x" * 300, "", "b?", "y" * 10**5, "c?", "z" * 300]
+    path = write(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in texts])
+    for limit, unsampled in (None, 3), (1, 0), (2, 1), (3, 2), (4, 3):
+        assert load(path, eval_prompts=limit, eval_every=0, max_prompt_tokens=200).unsampled == {"a": unsampled}
+
+
 def test_dropped_evaluation_prompts_are_counted_within_the_limit(tmp_path):
     rows = [{"prompt": text, "answer": 1} for text in ["a?", "x" * 300, "", "b?", "y" * 10**5, "c?", "z" * 300]]
     sets = (str(write(tmp_path / "a.jsonl", rows)),)

@@ -257,6 +257,20 @@ def test_earlier_calls_are_rendered_as_a_server_would_or_the_row_is_dropped(tmp_
     assert "2 dropped: the chat template leaves out an earlier tool call" in load(path, reward=OWN).describe()
 
 
+def test_rows_that_are_now_read_better_keep_the_identity_that_a_released_version_stored(tmp_path):
+    rows = [{"prompt": with_calls(arguments), "answer": b"1", "id": b"x"} for arguments in ("{broken", "{}")]
+    data = load(write_parquet(tmp_path / "a.parquet", rows), tokenizer=byte_tokenizer(SHOWS_CALLS))
+    assert (data.epoch_size, [prompt.answer for prompt in data.train["a"]]) == (2, ["1"])
+    columns = {"prompt": "589b2427071785f7", "answer": "56fe1f4b4392012e", "id": "8c2055b72db010fe"}
+    assert data.identity == {"prompts": "eb4697502d23b0de", "columns": [columns], "data set": "0072a476fb1c3d2f"}
+
+
+def test_letters_are_several_options_unless_an_option_reads_so(tmp_path):
+    question = "Which?\nA. CD\nB. BC\nC. AB"
+    rows = [{"question": question, "answer": answer} for answer in ("A and C", "A|B", "AB")]
+    assert [prompt.answer for prompt in prompts_of(write(tmp_path / "a.jsonl", rows))] == ["A, C", "A, B", "AB"]
+
+
 def test_a_folder_neither_loses_nor_doubles_files_unsaid(tmp_path):
     for name in "algebra.jsonl", "test_prep.jsonl", "sums_test.jsonl":
         numbered(tmp_path / name, 2)
