@@ -22,8 +22,7 @@ import psutil
 from nanogrpo.config import Config
 from nanogrpo.data.readers import MAX_ROW_CHARS
 from nanogrpo.data.sources import load_data
-from nanogrpo.environment.reward_calls import Attempt
-from nanogrpo.environment.scoring import Scorer
+from nanogrpo.environment.scoring import Attempt, Scorer
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 

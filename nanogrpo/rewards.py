@@ -270,6 +270,7 @@ def is_understood(target: str) -> bool:
 
 
 def _is_right(given: str, target: str) -> bool:
+    """As words, as options' letters, or as a value and a unit, which one side may leave out."""
     if len(given) > MAX_ANSWER_CHARS:
         return given == target
     if _as_words(given) == _as_words(target):
@@ -335,6 +336,7 @@ def _unit_name(word: str) -> str:
 
 
 def _is_equal(given: str, target: str) -> bool:
+    """Two respelled values without units."""
     if given == target:
         return bool(given)
     if NUMBER.fullmatch(given) and NUMBER.fullmatch(target):
@@ -347,7 +349,7 @@ def _is_equal(given: str, target: str) -> bool:
         return len(givens) == len(targets) and all(map(_is_equal, givens, targets))
     if OVERLOOKED.findall(given) != OVERLOOKED.findall(target):
         return False
-    if given.startswith("\\{") != target.startswith("\\{") and "(" in (given[:1], target[:1]):  # a set is no point
+    if "\\{" in (given[:2], target[:2]) and "(" in (given[:1], target[:1]):  # a set is no point
         return False
     return _verify(_parse(given), _parse(target))
 
@@ -363,7 +365,7 @@ def _verify(given: Any, target: Any) -> bool:
         return False
     names = [{str(symbol) for symbol in side.free_symbols} for side in (given, target)]
     if {name.lower() for name in names[0] - names[1]} & {name.lower() for name in names[1] - names[0]}:
-        return False
+        return False  # it would take r for R
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print every answer that times out
     with warnings.catch_warnings(action="ignore"):
         is_equal = verify(
@@ -399,12 +401,12 @@ def _agree_in_size(given: Any, target: Any) -> bool:
 
 NOTATIONS: dict[str, Any] = {  # of numbers, which the parser would misread
     r"((?<![\w.^_])\d+|\)) ?(?=\((?:\d|\\frac))": r"\1 \\cdot ",  # 2(3), which it would add
-    r"(?<![\w.])(\d+\.?\d*)[eE]\+?(-?)0*(\d{1,3})(?![\w.])": r"(\1 \\times 10^{\2\3})",
-    r"(?<![\w.^_/])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))": r"(\1 + \\frac{\2\4}{\3\5})",
-    r"(\d+)\.(\d*)\\(?:overline|bar)\{(\d+)\}": lambda m: (
+    r"(?<![\w.])(\d+\.?\d*)[eE]\+?(-?)0*(\d{1,3})(?![\w.])": r"(\1 \\times 10^{\2\3})",  # 2e-3
+    r"(?<![\w.^_/])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))": r"(\1 + \\frac{\2\4}{\3\5})",  # 3 1/2
+    r"(\d+)\.(\d*)\\(?:overline|bar)\{(\d+)\}": lambda m: (  # 0.1\overline{6}
         f"({Fraction(f'{m[1]}.{m[2]}0') + Fraction(int(m[3]), (10 ** len(m[3]) - 1) * 10 ** len(m[2]))})"
     ),
-    r"(?<![\^_\d])(\d+) (?=\d)": r"\1, ",  # 10 8, likewise
+    r"(?<![\^_\d])(\d+) (?=\d)": r"\1, ",  # 10 8, which it would add
 }
 
 

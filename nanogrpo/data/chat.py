@@ -58,9 +58,9 @@ class Template:
                 flag = "--tools" if self.tools else "--system-prompt"
                 raise Unusable(f"it has been through the chat template, so {flag} cannot apply")
             return Chat(place, messages, rendered=messages[0]["content"])
-        return Chat(
-            place, conversation(example, rewards, self.config.system_prompt), None if self.tools else example.tools
-        )
+        system_prompt = example.system if self.config.system_prompt is None else self.config.system_prompt
+        messages = conversation(messages, system_prompt, rewards, example.is_choice)
+        return Chat(place, messages, None if self.tools else example.tools)
 
     def is_rendered(self, text: str) -> bool:
         text = text.strip()
@@ -118,10 +118,8 @@ class Template:
         return found
 
 
-def conversation(example: Example, rewards: set[str], system_prompt: str | None) -> Messages:
+def conversation(messages: Messages, system_prompt: str | None, rewards: set[str], is_choice: bool) -> Messages:
     """The conversation, with the system turn and whatever instruction the built-in rewards need."""
-    messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
-    system_prompt = example.system if system_prompt is None else system_prompt
     if system_prompt is not None:
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
         messages = system + [turn for turn in messages if turn["role"] != "system"]
@@ -129,7 +127,7 @@ def conversation(example: Example, rewards: set[str], system_prompt: str | None)
     if "format" in rewards and not ("<think>" in said and "<answer>" in said):
         instruction = ASK_FOR_TAGS
     elif rewards & {"math", "choice"} and not NAMES_A_FORMAT.search(said):
-        instruction = ASK_FOR_LETTER if example.is_choice or "choice" in rewards else ASK_FOR_BOX
+        instruction = ASK_FOR_LETTER if is_choice or "choice" in rewards else ASK_FOR_BOX
     else:
         return messages
     return with_question(messages, f"{question_of(messages).rstrip()}\n\n{instruction}")

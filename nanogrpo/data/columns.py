@@ -7,8 +7,7 @@ from typing import Any
 
 from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
-from nanogrpo.data.folders import listing
-from nanogrpo.data.readers import Row, fold
+from nanogrpo.data.readers import Row, fold, listing
 from nanogrpo.data.targets import LETTERS
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import LETTERED, accepted

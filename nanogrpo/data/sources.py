@@ -30,9 +30,19 @@ from nanogrpo.data.cells import (
 )
 from nanogrpo.data.chat import Chat, Template, within_limit
 from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
-from nanogrpo.data.folders import DATA_FILE, SPLIT_IN_PATH, is_arrow, listing
 from nanogrpo.data.format1 import old_target
-from nanogrpo.data.readers import MAX_ROW_CHARS, PlacedRows, Row, ambiguous_comma, fold, read_source
+from nanogrpo.data.readers import (
+    DATA_FILE,
+    MAX_ROW_CHARS,
+    SPLIT_IN_PATH,
+    PlacedRows,
+    Row,
+    ambiguous_comma,
+    fold,
+    is_arrow,
+    listing,
+    read_source,
+)
 from nanogrpo.data.stream import Data, PromptSet
 from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS

@@ -7,8 +7,7 @@ from typing import Any
 from nanogrpo.config import Config
 from nanogrpo.data.chat import text_of
 from nanogrpo.data.stream import Data
-from nanogrpo.environment.reward_calls import Attempt, TrainerState
-from nanogrpo.environment.scoring import Scorer, correctness_of
+from nanogrpo.environment.scoring import Attempt, Scorer, TrainerState, correctness_of
 from nanogrpo.environment.turns import Turns
 from nanogrpo.errors import UserError
 from nanogrpo.output.terminal import say

@@ -16,8 +16,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from nanogrpo.data.readers import fold
-from nanogrpo.environment.functions import explain, find_function
 from nanogrpo.environment.secrets import NEXT_OPTION, hiding_secrets, redact
+from nanogrpo.environment.worker import explain, find_function
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, math_reward
 
@@ -207,9 +207,16 @@ def _untyped(text: str) -> Any:
     return {"true": True, "false": False}.get(text.lower(), None if text == "None" else text)
 
 
+def _math_verify_works() -> bool:
+    """It hides its own failures, and would score every answer 0. This also imports it before any clock runs."""
+    try:
+        return bool(math_reward("\\boxed{\\frac{1}{2}}", "0.5"))
+    except ImportError:
+        return False
+
+
 def _find(target: str) -> Callable[..., Any]:
-    # math-verify hides its own failures, and would score every answer 0. This also imports it before any clock runs.
-    if target == "math" and not math_reward("\\boxed{\\frac{1}{2}}", "0.5"):
+    if target == "math" and not _math_verify_works():
         raise UserError("math-verify does not find 1/2 equal to 0.5. Reinstall it and antlr4-python3-runtime.")
     if target in BUILT_IN:
         return BUILT_IN[target]

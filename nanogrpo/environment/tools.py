@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.secrets import hiding_secrets
-from nanogrpo.environment.worker import UserCall, outcomes
+from nanogrpo.environment.secrets import hiding_secrets, without_secrets
+from nanogrpo.environment.worker import UserCall, explain, find_function, outcomes
 from nanogrpo.errors import UserError
 
 Tools = dict[str, Callable[..., Any]]  # by name
@@ -35,7 +34,7 @@ def load_tools(specs: tuple[str, ...]) -> Tools:
     with hiding_secrets(specs):
         for spec in specs:
             place, _, name = spec.rpartition(":")
-            if not place or not name.isidentifier() or name in tools:
+            if not place or not name.isidentifier() or name in tools or without_secrets(spec) != spec:
                 raise UserError(f"--tools takes file.py:function or module:function, each name once, and not {spec}.")
             tools[name] = find_function(place, name)
     return tools

@@ -1,31 +1,39 @@
 """The life of a process that runs users' code. pool.py has the owner's end of it.
 
-It loads a program, such as the rewards or the tools, and then applies to it each function that its owner sends.
+It imports a program, such as the rewards or the tools, and then applies to it each function that its owner sends.
 Plain functions run one at a time, on its main thread. Calls of `async` ones go on together between them.
 """
 
 import asyncio
 import contextlib
 import fcntl
+import importlib
+import importlib.util
 import inspect
 import os
 import pickle
 import queue
+import re
 import signal
 import stat
 import sys
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nanogrpo.environment import frozen_source
+from nanogrpo.environment.secrets import redact, secrets_of_environment
 from nanogrpo.errors import STOP_SIGNALS, UserError, is_library
 
 LINK_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
@@ -157,7 +165,7 @@ def _freeze_imports() -> tuple[dict[str, bytes], list[Path]]:
     sources = {}
     for file in {*files, *beside}:
         with contextlib.suppress(OSError):
-            sources[str(file)] = frozen_source.SourceFileLoader("", "").get_data(str(file))
+            sources[str(file)] = SourceFileLoader("", "").get_data(str(file))
     frozen_source.freeze(sources)
     return sources, users_files
 
@@ -239,3 +247,71 @@ async def _readable(link: Connection) -> None:
     loop.add_reader(link, arrived.set)
     await arrived.wait()
     loop.remove_reader(link)
+
+
+# Finding the function that file.py:name or package.module:name means.
+
+
+def find_function(place: str, name: str) -> Callable[..., Any]:
+    is_module = all(part.isidentifier() for part in place.split(".")) and not place.endswith(".py")
+    try:
+        module = _import_module(place) if is_module else _import_file(Path(os.path.abspath(os.path.expanduser(place))))
+        function = getattr(module, name, None)  # a lazy module imports more here
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"cannot import {place}: {explain(error)}") from error
+    if not callable(function):
+        has = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
+        raise UserError(
+            f"{place} has no function {name!r} (it has: {', '.join(has) or 'none'}). Name one after the colon."
+        )
+    return function
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name where that is free, so that a process which it spawns can import it too."""
+    try:
+        source = SourceFileLoader("", "").get_data(str(path))
+    except OSError as error:
+        raise UserError(f"there is no Python file {path}. Give it as file.py:function.") from error
+    top = path  # the file, or the outermost package that its relative imports need
+    if dots := re.findall(rb"^[ \t]*from[ \t]+(\.+)[\w.]*[ \t]+import\b", source, re.MULTILINE):
+        top = path.parents[min(max(map(len, dots)), len(path.parents)) - 1]
+        while (top.parent / "__init__.py").exists() and top != top.parent:
+            top = top.parent
+    sys.path += [str(path.parent), str(top.parent)]  # the first, for the modules beside it
+    inside = [] if top == path else [part for part in path.with_suffix("").relative_to(top).parts if part != "__init__"]
+    return importlib.import_module(".".join([_importable_name(top), *inside]))
+
+
+def _importable_name(top: Path) -> str:
+    name = top.name.removesuffix(".py")
+    found = None if "." in name or name == "__main__" else importlib.util.find_spec(name)
+    if found and str(top) in [found.origin, *(found.submodule_search_locations or [])]:
+        return name
+    name = f"users_file_{len(sys.modules)}"
+    file = top / "__init__.py" if top.is_dir() else top
+    spec: Any = ModuleSpec(name, None, is_package=True)
+    if top.is_dir() and not file.exists():
+        spec.submodule_search_locations = [str(top)]
+    else:
+        spec = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return name
+
+
+def explain(error: BaseException, secrets: Collection[str] = ()) -> str:
+    """On one line, with the place where it was raised."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
+    frames = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(__file__))]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    message = redact(str(error), {*secrets, *secrets_of_environment()})
+    return f"{type(error).__name__}: {' '.join(message.split())[:300]}{place}"

@@ -11,10 +11,10 @@ from test_scoring import scorer
 
 from nanogrpo.config import Config
 from nanogrpo.data.sources import load_data
-from nanogrpo.environment.functions import explain
 from nanogrpo.environment.reward_specs import load_rewards, split_options
 from nanogrpo.environment.secrets import without_secrets
 from nanogrpo.environment.tools import load_tools
+from nanogrpo.environment.worker import explain
 from nanogrpo.errors import UserError
 
 

@@ -17,8 +17,7 @@ import pytest
 from test_data import load, user, write
 
 from nanogrpo.config import Config
-from nanogrpo.environment.reward_calls import Attempt, TrainerState
-from nanogrpo.environment.scoring import Scorer, correctness_of
+from nanogrpo.environment.scoring import Attempt, Scorer, TrainerState, correctness_of
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 
@@ -246,8 +245,7 @@ def test_a_worker_stuck_in_c_ends_with_its_owner(file, tmp_path):
     script = f"""if True:
         import os, time, numpy as np
         from nanogrpo.config import Config
-        from nanogrpo.environment.reward_calls import Attempt, Prompt
-        from nanogrpo.environment.scoring import Scorer
+        from nanogrpo.environment.scoring import Attempt, Prompt, Scorer
         scorer = Scorer(Config(reward_workers=1), dict(a=("{file}:evaluates",)), print)
         prompt, tokens = Prompt("0", np.zeros(1), "", None, "a"), np.zeros(1, bool)
         scorer.submit(0, Attempt(prompt, "stuck_in_c('{tmp_path}/stuck')", tokens, tokens, True, 9), [0])

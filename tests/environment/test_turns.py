@@ -24,7 +24,7 @@ from nanogrpo.data.chat import decode, without_overhang
 from nanogrpo.data.sources import load_data
 from nanogrpo.environment.dialect import JSON_IN_TAGS, Dialect
 from nanogrpo.environment.environment import Environment
-from nanogrpo.environment.reward_calls import Attempt
+from nanogrpo.environment.scoring import Attempt
 from nanogrpo.environment.tools import describe_tools
 from nanogrpo.environment.turns import Turns
 from nanogrpo.errors import UserError
