@@ -205,9 +205,7 @@ class Loader:
         self.all_choices = True
         self.comma_answer = ""  # the first such as 0,5
         self.writes_points = False  # some answer has a decimal point or LaTeX, so a comma is no decimal sign
-        self.file = ""
-        self.in_this_file: set[int] = set()  # hashes of prompts, in a folder
-        self.in_earlier_files: set[int] = set()
+        self.files: dict[int, int] = {}  # in a folder, the first file of each prompt, both as hashes
 
     def load(self, rows: PlacedRows) -> PromptSet:
         source = self.source
@@ -315,14 +313,7 @@ class Loader:
 
     def repeats_another_file(self, place: str, text: str) -> bool:
         file = place.rpartition(", ")[0]
-        if file == self.source.location:
-            return False
-        if file != self.file:
-            self.file = file
-            self.in_earlier_files |= self.in_this_file
-            self.in_this_file = set()
-        self.in_this_file.add(hash(text))
-        return hash(text) in self.in_earlier_files
+        return file != self.source.location and self.files.setdefault(hash(text), hash(file)) != hash(file)
 
     def watch_commas(self, answer: str, number: int, place: str) -> None:
         if may_have_decimal_comma(answer):

@@ -7,10 +7,11 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import cached_property
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
@@ -38,11 +39,17 @@ class Reward:
     function: Callable[..., Any]
     weight: float
     options: dict[str, Any]  # further keyword arguments, from the flag
-    parameters: list[str]
-    required: set[str]
-    takes_any: bool  # it has **kwargs
     secrets: set[str]  # among the run's options; nothing that it raises, returns or logs may show one
     has_taken: set[str] = field(default_factory=set)  # on plain-text rows: "text" or "messages"
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        every = inspect.signature(self.function).parameters.values()
+        return {one.name: one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+
+    @cached_property
+    def takes_any(self) -> bool:
+        return any(one.kind is one.VAR_KEYWORD for one in inspect.signature(self.function).parameters.values())
 
     @property
     def convention(self) -> set[str]:
@@ -52,7 +59,8 @@ class Reward:
 
     @property
     def columns_needed(self) -> set[str]:
-        return self.required - self.convention - OURS - self.options.keys()
+        required = {name for name, one in self.parameters.items() if one.default is one.empty}
+        return required - self.convention - OURS - self.options.keys()
 
 
 class Signature(NamedTuple):
@@ -99,29 +107,12 @@ def _load(spec: str, taken: list[str], secrets: set[str]) -> Reward:
     weight = options.pop("weight", 1.0)
     if not isinstance(weight, int | float) or not abs(weight) < math.inf:
         raise UserError(f"the reward {target} needs a finite number for its weight.")
-    reward = _describe(name, function, weight, options, secrets)
+    reward = Reward(name, function, weight, options, secrets)
     if not reward.takes_any and (unknown := options.keys() - set(reward.parameters)):
         raise UserError(f"the reward {target} has no parameter {min(unknown)}. Leave that option out.")
     if target.endswith("()") or _may_be_factory(reward):
         return _product_of(reward, is_certain=target.endswith("()"))
     return reward
-
-
-def _describe(
-    name: str, function: Callable[..., Any], weight: float, options: dict[str, Any], secrets: set[str]
-) -> Reward:
-    every = inspect.signature(function).parameters.values()
-    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return Reward(
-        name=name,
-        function=function,
-        weight=weight,
-        options=options,
-        parameters=[p.name for p in named],
-        required={p.name for p in named if p.default is p.empty},
-        takes_any=any(p.kind is p.VAR_KEYWORD for p in every),
-        secrets=secrets,
-    )
 
 
 def _may_be_factory(reward: Reward) -> bool:
@@ -145,7 +136,7 @@ def _product_of(factory: Reward, is_certain: bool) -> Reward:
     if is_certain and not callable(product):
         shown = redact(repr(product), factory.secrets)[:80]
         raise UserError(f"{factory.name}() returns {shown}, which cannot be called. Name a reward function.")
-    return _describe(factory.name, product, factory.weight, {}, factory.secrets) if callable(product) else factory
+    return replace(factory, function=product, options={}) if callable(product) else factory
 
 
 def _option(target: str, function: Callable[..., Any], key: str, text: str) -> tuple[str, Any]:

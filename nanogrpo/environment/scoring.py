@@ -1,6 +1,5 @@
 """From responses to scores. Most rewards get a response as soon as it ends, and those of TRL's kind a whole group."""
 
-import inspect
 import math
 import re
 import threading
@@ -303,7 +302,7 @@ class RewardCall(UserCall):
 
 def _annotated_form(reward: Reward) -> str:
     """A function that catches its own errors would score text 0, so its annotation is heeded."""
-    parameter = inspect.signature(reward.function).parameters.get("completions") if reward.convention is TRL else None
+    parameter = reward.parameters.get("completions")
     annotation = str(parameter.annotation).lower() if parameter else ""
     return "messages" if "dict" in annotation and "|" not in annotation and "union" not in annotation else "text"
 
