@@ -5,26 +5,49 @@ import contextlib
 import os
 import pickle
 import re
-from collections import Counter
+import unicodedata
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
-from nanogrpo.data.cells import NO_PROMPT, Messages, Unusable, get, is_filled, question_of
+from nanogrpo.data.cells import (
+    BROKEN_CALL,
+    NO_PROMPT,
+    Messages,
+    Unusable,
+    get,
+    is_filled,
+    is_nested,
+    question_of,
+    with_text,
+)
 from nanogrpo.data.chat import Chat, Template, within_limit
 from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
-from nanogrpo.data.folders import DATA_FILE, SPLIT_IN_PATH, is_arrow, listing
 from nanogrpo.data.format1 import old_target
-from nanogrpo.data.readers import MAX_ROW_CHARS, PlacedRows, Row, ambiguous_comma, fold, read_source
+from nanogrpo.data.readers import (
+    DATA_FILE,
+    MAX_ROW_CHARS,
+    SPLIT_IN_PATH,
+    PlacedRows,
+    Row,
+    ambiguous_comma,
+    fold,
+    is_arrow,
+    listing,
+    read_source,
+)
 from nanogrpo.data.stream import Data, PromptSet
 from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
+from nanogrpo.environment.secrets import hiding_secrets
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import CORRECTNESS, NUMBER, accepted, choice_letters, is_understood, math_reward
 
@@ -55,6 +78,11 @@ class Source:
 
 def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
     """Read every source of the run. Whatever is wrong with one raises a UserError."""
+    with hiding_secrets([*config.data, *config.eval_data]):
+        return _load_data(config, tokenizer, tools)
+
+
+def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
     evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
     if not evaluations:
@@ -66,7 +94,7 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
     template = Template(tokenizer, config, tools)
     names = _names(sources)
     sets = {}
-    held_out: dict[int, str] = {}
+    held_out = HeldOut()
     for source, name in sorted(zip(sources, names), key=lambda named: not named[0].evaluation):
         loader = Loader(source, name, template, config, held_out)
         rows: PlacedRows
@@ -146,6 +174,7 @@ def _names(sources: list[Source]) -> list[str]:
 
 class Usable(NamedTuple):
     number: int
+    stored: Row  # as the file has it
     row: Row
     example: Example
     chat: Chat
@@ -154,10 +183,12 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: dict[int, str]) -> None:
+    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: "HeldOut") -> None:
         """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
         self.held_out = held_out
         self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
+        self.dropped = array("q")  # the numbers of rows that have a prompt
+        self.last_sampled = MAX_ROWS  # the number of the last row within --eval-prompts
         self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
         self.source = source
         self.template = template
@@ -174,9 +205,7 @@ class Loader:
         self.all_choices = True
         self.comma_answer = ""  # the first such as 0,5
         self.writes_points = False  # some answer has a decimal point or LaTeX, so a comma is no decimal sign
-        self.file = ""
-        self.in_this_file: set[int] = set()  # hashes of prompts, in a folder
-        self.in_earlier_files: set[int] = set()
+        self.files: dict[int, int] = {}  # in a folder, the first file of each prompt, both as hashes
 
     def load(self, rows: PlacedRows) -> PromptSet:
         source = self.source
@@ -184,7 +213,7 @@ class Loader:
         head = list(islice(rows, FIRST_ROWS))
         if not head:
             raise UserError(f"{source.location} has no rows. Check the file.")
-        first_rows = [row for _, row in head]
+        first_rows = [with_text(row) for _, row in head]
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
         self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
         self.boilerplate = _common_sentences(first_rows, self.columns)
@@ -200,19 +229,22 @@ class Loader:
         if self.comma_answer and not self.writes_points:
             raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
         self.prompts.rewards = ("choice",) if self.all_choices and not source.rewards else self.rewards
+        self.prompts.unsampled = sum(number < self.last_sampled for number in self.dropped)
         self.prompts.summary = self.summarize()
         return self.prompts
 
     def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
         wanted = self.config.eval_prompts if self.source.evaluation else None
         blank = 0
-        for number, (place, row) in enumerate(rows):
+        for number, (place, stored) in enumerate(rows):
             if number + 1 >= MAX_ROWS:
                 raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
+            from_arrow = is_arrow(place.rpartition(", ")[0])
+            row = with_text(stored) if from_arrow else stored
             try:
-                example = read_example(row, self.columns, self.needs_answer, is_arrow(place.rpartition(", ")[0]))
+                example = read_example(row, self.columns, self.needs_answer, from_arrow)
                 if self.source.evaluation:
-                    self.held_out.update(dict.fromkeys(self.question_keys(example), self.prompts.name))
+                    self.held_out.add(example.prompt, self.boilerplate, self.prompts.name)
                 if "choice" in self.in_use and not choice_letters(example.answer or ""):
                     raise Unusable("the answer is not the letter of an option")
                 if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
@@ -223,7 +255,7 @@ class Loader:
                     raise Unusable(self.too_long)
                 if not said.isascii() and re.search("[\ud800-\udfff]", said):
                     raise Unusable("half of a Unicode character in the prompt")
-                yield Usable(number, row, example, chat)
+                yield Usable(number, stored, row, example, chat)
             except Unusable as cause:
                 self.drop(str(cause), number, place)
                 blank += str(cause) == NO_PROMPT
@@ -232,26 +264,23 @@ class Loader:
 
     def drop(self, cause: str, number: int, place: str) -> None:
         self.count(f"dropped: {cause}", number, place)
-        self.prompts.unsampled += cause != NO_PROMPT
-
-    def question_keys(self, example: Example) -> set[int]:
-        """Of the question as it stands, and with less or none of the instructions that this source puts around each."""
-        sentences = _sentences(example.prompt)
-        own = [at for at, sentence in enumerate(sentences) if sentence not in self.boilerplate] or [0, len(sentences)]
-        starts = {0, *range(own[0] + 1)[-3:]}
-        ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
-        return {hash(" ".join(sentences[start:end])) for start in starts for end in ends}
+        if cause != NO_PROMPT:
+            self.dropped.append(number)
 
     def why_withheld(self, usable: Usable, text: str) -> str | None:
+        """Such a row keeps its slot, since the runs of earlier versions have one for it."""
+        if any(BROKEN_CALL in turn.get("tool_calls", []) for turn in usable.chat.messages):
+            return "a tool call's arguments are not a JSON object"
         if self.template.loses_calls(usable.chat, text):
             return "the chat template leaves out an earlier tool call"
-        if self.held_out and not self.source.evaluation and not self.config.force:
-            for key in self.question_keys(usable.example) & self.held_out.keys():
-                return f"{HELD_OUT} {self.held_out[key]}"
+        if not self.source.evaluation and (name := self.held_out.find(usable.example.prompt, self.boilerplate)):
+            if not self.config.force:
+                return f"{HELD_OUT} {name}"
+            self.count("kept under --force: the question is in an evaluation set", usable.number, usable.chat.place)
         return None
 
     def keep(self, usable: Usable, text: str) -> None:
-        number, row, example, chat = usable
+        number, _, row, example, chat = usable
         self.add_to_digests(usable)
         self.prompts.columns.update(row, () if example.answer is None else ["answer"])
         if len(self.prompts.columns) > MAX_COLUMNS:
@@ -265,6 +294,8 @@ class Loader:
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
         self.prompts.add(record)
+        if len(self.prompts) == self.config.eval_prompts:
+            self.last_sampled = number
         for remark in filter(None, [example.doubt, *example.remarks, *self.template.remarks(chat, text)]):
             self.count(f"kept: {remark}", number, chat.place)
         if self.repeats_another_file(chat.place, text):
@@ -275,8 +306,6 @@ class Loader:
             self.check_target(example.answer or "", number, chat.place)
         if self.source.evaluation:
             self.times_asked[hash(text)] += 1
-        elif self.held_out and self.config.force and self.question_keys(example) & self.held_out.keys():
-            self.count("kept under --force: the question is in an evaluation set", number, chat.place)
 
     def count(self, remark: str, number: int, place: str) -> None:
         self.counts[remark] += 1
@@ -284,14 +313,7 @@ class Loader:
 
     def repeats_another_file(self, place: str, text: str) -> bool:
         file = place.rpartition(", ")[0]
-        if file == self.source.location:
-            return False
-        if file != self.file:
-            self.file = file
-            self.in_earlier_files |= self.in_this_file
-            self.in_this_file = set()
-        self.in_this_file.add(hash(text))
-        return hash(text) in self.in_earlier_files
+        return file != self.source.location and self.files.setdefault(hash(text), hash(file)) != hash(file)
 
     def watch_commas(self, answer: str, number: int, place: str) -> None:
         if may_have_decimal_comma(answer):
@@ -311,7 +333,7 @@ class Loader:
 
     def add_to_digests(self, usable: Usable) -> None:
         """Not of the rendered text: some chat templates put today's date in it."""
-        _, row, example, chat = usable
+        _, row, _, example, chat = usable
         prompts = self.prompts
         prompts.questions.update(ascii(question_of(example.prompt)).encode())
         for column, value in row.items():
@@ -348,12 +370,61 @@ def _shown(reward: str) -> str:
     return name + "".join(f",weight={value}" for key, value in options if key == "weight")
 
 
+def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
+    if is_nested(placed[1], MAX_DEPTH):
+        raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")
+    return placed
+
+
+# Finding an evaluation's question in another source's wrapping.
+
+LONG_QUESTION = 40  # characters; a shorter one may be a part of another question by chance
+# Maths often hides a full stop, so a capital also starts a sentence. Tags and labels are no part of any.
+BETWEEN_SENTENCES = re.compile(
+    r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n|<[^\s<>]{3,}>|\b(?:Problem|Question|Q):"
+)
+UNHEEDED = re.compile(r"""[\s$"“”'‘’]""")
+
+
+class HeldOut:
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}  # of the evaluation set, by the hash of each question
+        self.lengths: dict[str, set[int]] = defaultdict(set)  # of the long questions, by how they begin
+
+    def add(self, prompt: str | Messages, boilerplate: set[str], name: str) -> None:
+        for question in _unwrapped(_sentences(prompt), boilerplate):
+            self.names[hash(question)] = name
+            if len(question) >= LONG_QUESTION:
+                self.lengths[question[:LONG_QUESTION]].add(len(question))
+
+    def find(self, prompt: str | Messages, boilerplate: set[str]) -> str | None:
+        """The set with a question that is this prompt's, or a long one that stands anywhere in it."""
+        if not self.names:
+            return None
+        sentences = _sentences(prompt)
+        questions = _unwrapped(sentences, boilerplate)
+        text = "".join(sentences)
+        ends = set(accumulate(map(len, sentences)))
+        for start in 0, *ends, *(colon.end() for colon in re.finditer(":", text)):
+            lengths = self.lengths.get(text[start : start + LONG_QUESTION], ())
+            questions += [text[start : start + length] for length in lengths if start + length in ends]
+        return next(filter(None, map(self.names.get, map(hash, questions))), None)
+
+
+def _unwrapped(sentences: list[str], boilerplate: set[str]) -> list[str]:
+    """The question as it stands, and with less or none of the instructions that its source puts around each."""
+    own = [at for at, sentence in enumerate(sentences) if sentence not in boilerplate] or [0, len(sentences)]
+    starts = {0, *range(own[0] + 1)[-3:]}
+    ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
+    return ["".join(sentences[start:end]) for start in starts for end in ends]
+
+
 def _sentences(prompt: str | Messages) -> list[str]:
-    """Of the conversation without its system turn, whatever their spacing and capitals."""
+    """Of the conversation without its system turn, whatever their spacing, capitals, quotes and dollar signs."""
     if not isinstance(prompt, str):
         prompt = "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
-    pieces = re.split(r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n", prompt)  # maths often hides a full stop
-    return [sentence for piece in pieces if (sentence := " ".join(piece.casefold().split()))]
+    pieces = (unicodedata.normalize("NFKC", piece).casefold() for piece in BETWEEN_SENTENCES.split(prompt))
+    return [sentence for piece in pieces if (sentence := UNHEEDED.sub("", piece))]
 
 
 def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
@@ -362,13 +433,3 @@ def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
         with contextlib.suppress(Unusable):
             questions.add(frozenset(_sentences(read_example(row, columns, needs_answer=False, is_arrow=False).prompt)))
     return set(frozenset.intersection(*questions)) if len(questions) > 1 else set()
-
-
-def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
-    level: list[Any] = [placed[1]]
-    for _ in range(MAX_DEPTH):
-        inside = chain.from_iterable(value.values() if isinstance(value, dict) else value for value in level)
-        level = [value for value in inside if isinstance(value, dict | list)]
-        if not level:
-            return placed
-    raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")

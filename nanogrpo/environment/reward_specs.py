@@ -7,17 +7,18 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import cached_property
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from nanogrpo.data.readers import fold
-from nanogrpo.environment.functions import explain, find_function
-from nanogrpo.environment.secrets import NEXT_OPTION, redact, secrets_in
+from nanogrpo.environment.secrets import NEXT_OPTION, hiding_secrets, redact
+from nanogrpo.environment.worker import explain, find_function
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, math_reward
 
@@ -38,11 +39,17 @@ class Reward:
     function: Callable[..., Any]
     weight: float
     options: dict[str, Any]  # further keyword arguments, from the flag
-    parameters: list[str]
-    required: set[str]
-    takes_any: bool  # it has **kwargs
     secrets: set[str]  # among the run's options; nothing that it raises, returns or logs may show one
     has_taken: set[str] = field(default_factory=set)  # on plain-text rows: "text" or "messages"
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        every = inspect.signature(self.function).parameters.values()
+        return {one.name: one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+
+    @cached_property
+    def takes_any(self) -> bool:
+        return any(one.kind is one.VAR_KEYWORD for one in inspect.signature(self.function).parameters.values())
 
     @property
     def convention(self) -> set[str]:
@@ -52,7 +59,8 @@ class Reward:
 
     @property
     def columns_needed(self) -> set[str]:
-        return self.required - self.convention - OURS - self.options.keys()
+        required = {name for name, one in self.parameters.items() if one.default is one.empty}
+        return required - self.convention - OURS - self.options.keys()
 
 
 class Signature(NamedTuple):
@@ -73,14 +81,11 @@ def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
 
 def load_rewards(specs: dict[str, tuple[str, ...]]) -> dict[str, list[Reward]]:
     """The functions of each source, each under a name of its own."""
-    secrets = {secret for some in specs.values() for spec in some for secret in secrets_in(spec)}
     rewards: dict[str, list[Reward]] = {source: [] for source in specs}
-    try:
+    with hiding_secrets([spec for some in specs.values() for spec in some]) as secrets:
         for source, some in specs.items():
             for spec in some:
                 rewards[source].append(_load(spec, [other.name for other in rewards[source]], secrets))
-    except UserError as error:
-        raise UserError(redact(str(error), secrets)) from None
     return rewards
 
 
@@ -102,29 +107,12 @@ def _load(spec: str, taken: list[str], secrets: set[str]) -> Reward:
     weight = options.pop("weight", 1.0)
     if not isinstance(weight, int | float) or not abs(weight) < math.inf:
         raise UserError(f"the reward {target} needs a finite number for its weight.")
-    reward = _describe(name, function, weight, options, secrets)
+    reward = Reward(name, function, weight, options, secrets)
     if not reward.takes_any and (unknown := options.keys() - set(reward.parameters)):
         raise UserError(f"the reward {target} has no parameter {min(unknown)}. Leave that option out.")
     if target.endswith("()") or _may_be_factory(reward):
         return _product_of(reward, is_certain=target.endswith("()"))
     return reward
-
-
-def _describe(
-    name: str, function: Callable[..., Any], weight: float, options: dict[str, Any], secrets: set[str]
-) -> Reward:
-    every = inspect.signature(function).parameters.values()
-    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return Reward(
-        name=name,
-        function=function,
-        weight=weight,
-        options=options,
-        parameters=[p.name for p in named],
-        required={p.name for p in named if p.default is p.empty},
-        takes_any=any(p.kind is p.VAR_KEYWORD for p in every),
-        secrets=secrets,
-    )
 
 
 def _may_be_factory(reward: Reward) -> bool:
@@ -148,7 +136,7 @@ def _product_of(factory: Reward, is_certain: bool) -> Reward:
     if is_certain and not callable(product):
         shown = redact(repr(product), factory.secrets)[:80]
         raise UserError(f"{factory.name}() returns {shown}, which cannot be called. Name a reward function.")
-    return _describe(factory.name, product, factory.weight, {}, factory.secrets) if callable(product) else factory
+    return replace(factory, function=product, options={}) if callable(product) else factory
 
 
 def _option(target: str, function: Callable[..., Any], key: str, text: str) -> tuple[str, Any]:
@@ -207,12 +195,19 @@ def _untyped(text: str) -> Any:
     with contextlib.suppress(ValueError):
         if not re.match(r"0\d|.*_", text):
             return float(text)
-    return {"True": True, "False": False, "None": None}.get(text, text)
+    return {"true": True, "false": False}.get(text.lower(), None if text == "None" else text)
+
+
+def _math_verify_works() -> bool:
+    """It hides its own failures, and would score every answer 0. This also imports it before any clock runs."""
+    try:
+        return bool(math_reward("\\boxed{\\frac{1}{2}}", "0.5"))
+    except ImportError:
+        return False
 
 
 def _find(target: str) -> Callable[..., Any]:
-    # math-verify hides its own failures, and would score every answer 0. This also imports it before any clock runs.
-    if target == "math" and not math_reward("\\boxed{\\frac{1}{2}}", "0.5"):
+    if target == "math" and not _math_verify_works():
         raise UserError("math-verify does not find 1/2 equal to 0.5. Reinstall it and antlr4-python3-runtime.")
     if target in BUILT_IN:
         return BUILT_IN[target]
