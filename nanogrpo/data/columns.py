@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nanogrpo.answers import LETTERED, accepted
 from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
 from nanogrpo.data.readers import Row, fold, listing
 from nanogrpo.data.targets import LETTERS
 from nanogrpo.errors import UserError
-from nanogrpo.rewards import LETTERED, accepted
 
 # In order of preference.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "conversations", "input")

@@ -6,11 +6,11 @@ The runs that it started name their data by a digest of prompts and these target
 import json
 import re
 
+from nanogrpo.answers import LETTERED, NUMBER, boxes, final_answer
 from nanogrpo.data.cells import as_text, get, solution_turn
 from nanogrpo.data.columns import Columns
 from nanogrpo.data.readers import Row
 from nanogrpo.data.targets import LETTERS, options_in
-from nanogrpo.rewards import LETTERED, NUMBER, boxes, final_answer
 
 
 def old_target(row: Row, columns: Columns, question: str) -> str | None:

@@ -16,6 +16,7 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nanogrpo.answers import NUMBER, accepted, choice_letters, is_understood
 from nanogrpo.config import Config
 from nanogrpo.data.cells import (
     BROKEN_CALL,
@@ -49,7 +50,7 @@ from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.environment.secrets import hiding_secrets
 from nanogrpo.errors import UserError
-from nanogrpo.rewards import CORRECTNESS, NUMBER, accepted, choice_letters, is_understood, math_reward
+from nanogrpo.rewards import CORRECTNESS, math_reward
 
 SOURCE_OPTIONS = (
     *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from nanogrpo.answers import NUMBER, boxes, final_answer, last_boxes
 from nanogrpo.data.cells import Key, Unusable, as_text, get, unpacked
 from nanogrpo.data.readers import Row, fold
-from nanogrpo.rewards import NUMBER, boxes, final_answer, last_boxes
 
 # What R, pandas, databases and spreadsheets write where there is no value.
 MISSING = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#NAME?", "#REF!", "#NUM!"}

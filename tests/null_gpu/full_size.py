@@ -117,7 +117,6 @@ def main():
         return host | {"decode step": decode[usual], "sleep": cpu_seconds(engine.sleep)}, decode
 
     lend()
-    note("first batch ready")
     for step in 1, 2:
         marks = []
         trainer.step(replace(batch, step=step), lambda *_, marks=marks: not marks.append(time.process_time()))

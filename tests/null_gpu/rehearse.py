@@ -219,13 +219,19 @@ def check(job, output, logs):
 def check_full_size(output, logs):
     """The stubs refuse more memory than the card has, so a job that has got here fits."""
     events = events_of(logs, 0)
-    working = events[[event["event"] for event in events].index("first batch ready") :]
+    working = events[[event["event"] for event in events].index("ready") + 1 :]
+    peaks = {}
     for phase, end in ("training", "step"), ("lending", "sleep"):
-        first, second = (event["peak"] for event in working if event["event"] == end)
+        *first, second = (event["peak"] for event in working if event["event"] == end)
+        peaks[phase] = max(first), second
         planned = events[0][phase]
-        print(f"{phase}: peaks of {first / GIB:.1f} and {second / GIB:.1f} GiB, and {planned / GIB:.1f} planned")
-        if second > first:
-            raise Failure(f"{phase} took {(second - first) / 2**20:.0f} MiB more in the second step")
+        print(f"{phase}: peaks of {max(first) / GIB:.1f} and {second / GIB:.1f} GiB, and {planned / GIB:.1f} planned")
+    first, second = map(max, zip(*peaks.values()))
+    if second > first:
+        raise Failure(f"the second step's peak is {(second - first) / 2**20:.0f} MiB higher")
+    first, second = (event["tensors"] for event in working if event["event"] == "step")
+    if second > first:
+        raise Failure(f"the second step leaves {second - first} bytes more in tensors")
     if "gives way" in output:
         raise Failure("a kernel gave way")
 
