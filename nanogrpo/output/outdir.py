@@ -268,7 +268,7 @@ def difference(stored: dict[str, Any], now: dict[str, Any]) -> str | None:
             return None
         return f"another data set: {CORRECTED}" if "prompts" in now else "another data set"
     if stored["prompts"] != now["prompts"]:
-        return "another data set: the questions or weights differ, or these flags or this version keep other rows"
+        return "another data set: the questions or weights differ, or these flags or this version drop other rows"
     for before, columns in zip(stored["columns"], now["columns"]):
         if changed := sorted(name for name in before.keys() & columns.keys() if before[name] != columns[name]):
             return f"another data set: the column {changed[0]!r} has changed"

@@ -24,7 +24,7 @@ from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
 from nanogrpo.scheduler import KV_FILL
 
 # Fitted to published figures, nearly all of them for an H100.
-TRAIN_MFU = 0.44  # of the arithmetic
+TRAIN_MFU = 0.43  # of the arithmetic
 PASS_BYTES = 150  # moved beside it, for each token, layer, pass and unit of the hidden size
 EXPERTS_MFU = 0.33
 TP_EXPONENT = 0.2  # training takes tp to this power times as long
