@@ -17,6 +17,7 @@ import tiny
 from nanogrpo.attention import Ring, RingAttention
 from nanogrpo.policy import flash, head, kernels, trial
 from nanogrpo.policy.flash import PlainMerge
+from nanogrpo.policy.recompute import Kept
 
 gpu = pytest.mark.gpu
 ATTENTION = [
@@ -78,7 +79,7 @@ def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, 
 
         ring.pass_on, context = pass_on, types.SimpleNamespace()
         context.save_for_backward = lambda *tensors: setattr(context, "saved_tensors", tensors)
-        result = RingAttention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1)
+        result = RingAttention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1, Kept())
         got = [result, *RingAttention.backward(context, grad[mine].to(where))[:3]]
         return max(distance(x, whole[mine]) for x, whole in zip(got, wanted))
 
