@@ -229,7 +229,7 @@ def check_full_size(output, logs):
     first, second = map(max, zip(*peaks.values()))
     if second > first:
         raise Failure(f"the second step's peak is {(second - first) / 2**20:.0f} MiB higher")
-    first, second = (event["tensors"] for event in working if event["event"] == "step")
+    first, *_, second = (event["tensors"] for event in working if event["event"] == "step")
     if second > first:
         raise Failure(f"the second step leaves {second - first} bytes more in tensors")
     if "gives way" in output:
