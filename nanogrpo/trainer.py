@@ -207,6 +207,7 @@ class Trainer:
     def metrics(self, norms: list[float]) -> dict[str, float]:
         experts = self.sums.pop("experts", None)
         own = {name: (value.item(), self.counts[name]) for name, value in self.sums.items()}
+        self.sums.clear()  # or each could pin a page of the allocator's while the engine has the GPU
         by_rank: list[dict[str, tuple[float, int]]] = [{} for _ in range(self.plan.trainers)]
         dist.all_gather_object(by_rank, own, group=self.ranks.trainers_host)  # not every rank has every name
 
