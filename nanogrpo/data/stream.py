@@ -84,7 +84,7 @@ class Data:
         self.evaluation_digests = {prompts.name: _digest_of_rows(prompts) for prompts in evaluations}
         self.epoch_size = sum(len(prompts.slots) for prompts in train)  # in positions, with those withheld
         shares = [str(weight / sum(weights)) for weight in weights]
-        # What a resume must find unchanged. See output/identity.py.
+        # What a resume must find unchanged. See output/outdir.py.
         self.identity = {
             "prompts": _digest([prompts.questions.hexdigest() for prompts in train] + shares),
             "columns": [{name: one.hexdigest()[:16] for name, one in prompts.contents.items()} for prompts in train],

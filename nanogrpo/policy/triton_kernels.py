@@ -1,4 +1,4 @@
-"""The Triton kernels that Liger lacks. Each does what a few lines of torch do in head.py or merge.py, in one pass."""
+"""The Triton kernels that Liger lacks. Each does what a few lines of torch do in head.py or flash.py, in one pass."""
 
 from typing import TypeAlias
 
@@ -93,7 +93,7 @@ def _softmax_backward(
 
 
 def merge_outputs(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
-    """merge.PlainMerge.outputs, with a program for each query."""
+    """flash.PlainMerge.outputs, with a program for each query."""
     assert out.is_contiguous() and lse.is_contiguous()
     queries, heads, dim = part.shape
     _merge[(queries,)](
@@ -145,7 +145,7 @@ def _merge(
 
 
 def add_rows(total: Tensor, part: Tensor, rows: Selection) -> None:
-    """merge.PlainMerge.gradients, with a program for each row."""
+    """flash.PlainMerge.gradients, with a program for each row."""
     assert total.is_contiguous()
     width = part.numel() // len(part)
     _add_rows[(len(part),)](
