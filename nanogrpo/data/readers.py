@@ -90,8 +90,18 @@ def _data_set(location: str, options: dict[str, str], evaluation: bool, notes: l
     split = choose_split(location, splits, options, evaluation)
     if len(splits) > 1:
         notes.append(f"splits not used: {listing([name for name in splits if name != split])}")
-    for number, row in enumerate(splits[split], 1):
+    rows = splits[split]
+    if rows.info.builder_name == "csv" and not _is_saved(Path(location)):  # the library has guessed each column's type
+        as_text = datasets.Features(dict.fromkeys(rows.column_names, datasets.Value("string")))
+        texts = datasets.load_dataset(location, options.get("subset"), split=split, features=as_text)
+        rows = map(_with_lost_digits, rows, texts)
+    for number, row in enumerate(rows, 1):
         yield f"{location}, {split} row {number}", row
+
+
+def _with_lost_digits(row: Row, texts: Row) -> Row:
+    """As numbers, 073 would lose its zero, and a very long one its end."""
+    return row | {column: text for column, text in texts.items() if re.fullmatch(r"0\d+|-?\d{16,}", text or "")}
 
 
 def _file(path: Path, options: dict[str, str], known_columns: Collection[str], notes: list[str]) -> PlacedRows:

@@ -475,3 +475,17 @@ def test_the_description_is_short_plain_text(tmp_path):
     assert "a: 1 training prompts; prompt from 'Problem', answer from 'label'; reward math" in text
     assert "Start" in text and "[assistant]" in text and "answer: 42" in text
     assert "\x1b" not in text and len(text) < 1000
+
+
+def test_a_data_sets_csv_keeps_every_digit(tmp_path, monkeypatch):
+    import datasets
+
+    from nanogrpo.data.readers import read_source
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "set").mkdir()
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    (folder / "train.csv").write_text("question,answer,level\na,073,1\nb,0.5,2\nc,12345678901234567891,3\nd,,4\n")
+    rows = [row for _, row in read_source(str(folder), {}, False, [], [])]
+    assert [row["answer"] for row in rows] == ["073", 0.5, "12345678901234567891", None]
+    assert [row["level"] for row in rows] == [1, 2, 3, 4]

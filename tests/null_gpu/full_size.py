@@ -119,7 +119,9 @@ def main():
     lend()
     for step in range(1, (config.steps or 2) + 1):
         marks = []
-        trainer.step(replace(batch, step=step, last_step=step), lambda *_, marks=marks: not marks.append(time.process_time()))
+        trainer.step(
+            replace(batch, step=step, last_step=step), lambda *_, marks=marks: not marks.append(time.process_time())
+        )
         host, decode = lend()
     host["micro-batch"] = median(np.diff(marks))
     gpu = {
