@@ -22,17 +22,18 @@ from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
 from nanogrpo.policy.kernels import Kernels, choose_kernels
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.pretrained import small_files_to_save, weight_files
+from nanogrpo.policy.teacher import teacher_of, within_vocabulary
 from nanogrpo.policy.weights import load_shards
 from nanogrpo.queues import Abandoned, Trained
 from nanogrpo.rollout import build_engine, build_sampler, generate
 from nanogrpo.runtime.device import StepMeter, host_threads, profiled, tune_allocator
 from nanogrpo.runtime.job import Job, run_job
 from nanogrpo.sync import WeightSync
-from nanogrpo.trainer import Trainer
+from nanogrpo.trainer import Frozen, Trainer
 
 
 def build_policy(
-    architecture: PreTrainedConfig, plan: Plan, kernels: Kernels, ranks: Ranks, frozen: bool, lora: Lora | None
+    architecture: PreTrainedConfig, plan: Plan, kernels: Kernels, ranks: Ranks, frozen: bool, lora: Lora | None = None
 ) -> Policy:
     """A sharded policy with no memory yet."""
     trains_all = not (frozen or lora)
@@ -53,18 +54,28 @@ def build_policy(
 def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks) -> Trainer:
     """A trainer with the weights of --model."""
     lora = Lora.of(config)
-    kernels = choose_kernels(architecture, ranks.device, getattr(torch, plan.dtype), frozen=bool(lora))
+    dtype = getattr(torch, plan.dtype)
+    kernels = choose_kernels(architecture, ranks.device, dtype, frozen=bool(lora))
 
-    def load(frozen: bool) -> Policy:
-        policy = build_policy(architecture, plan, kernels, ranks, frozen, lora)
+    def filled(policy: Policy, model: str) -> Policy:
         policy.materialize(plan.offload)
-        load_shards(policy, weight_files(config.model))
-        if lora:
-            lora.initialize(policy, config.seed)
+        load_shards(policy, weight_files(model))
         return policy
 
-    needs_reference = config.kl_coef and not lora  # under LoRA, that is the policy without its adapters
-    return Trainer(config, plan, load(frozen=False), load(frozen=True) if needs_reference else None)
+    policy = filled(build_policy(architecture, plan, kernels, ranks, frozen=False, lora=lora), config.model)
+    frozen: dict[str, Frozen] = {}
+    if lora:
+        lora.initialize(policy, config.seed)
+    if config.kl_coef and lora:
+        frozen["reference"] = lora.base_of(policy)
+    elif config.kl_coef:
+        frozen["reference"] = filled(build_policy(architecture, plan, kernels, ranks, frozen=True), config.model)
+    if config.teacher:
+        teacher = teacher_of(config)
+        its_kernels = choose_kernels(teacher, ranks.device, dtype, frozen=True)
+        model = filled(build_policy(teacher, plan, its_kernels, ranks, frozen=True), config.teacher)
+        frozen["teacher"] = within_vocabulary(model)
+    return Trainer(config, plan, policy, frozen)
 
 
 def grpo(job: Job) -> None:

@@ -79,7 +79,7 @@ def measure(groups: list[Group], post: Post) -> dict[str, float]:
             rollouts.append(path, 1, group)
         seconds["writing rollouts"] = time.perf_counter() - start
         start = time.perf_counter()
-        file = rollouts.RolloutFile(str(path), MODEL.vocab_size, 2**15)
+        file = rollouts.RolloutFile(str(path), MODEL, 2**15)
         seconds["checking them for a replay"] = time.perf_counter() - start
         start = time.perf_counter()
         file.batch(0)

@@ -38,6 +38,7 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy import flash, head, kernels
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
+from nanogrpo.policy.teacher import teacher_of
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
@@ -188,12 +189,15 @@ def trace(config: Config, model: PreTrainedConfig, hardware: Hardware, plan: Pla
     """Rank 0's peak bytes in an optimizer step, while it is sent `imbalance` times its share of the experts' tokens."""
     with fake_world(plan) as ranks, traceable_kernels(hardware.is_gpu, plan.dtype, imbalance) as chosen:
         lora = Lora.of(config)
-        frozen = [False, True] if config.kl_coef and not lora else [False]
-        policies = [build_policy(model, plan, chosen, ranks, is_frozen, lora) for is_frozen in frozen]
+        policy = build_policy(model, plan, chosen, ranks, frozen=False, lora=lora)
+        others = {"reference": model if config.kl_coef and not lora else None, "teacher": teacher_of(config)}
+        frozen = {name: build_policy(one, plan, chosen, ranks, frozen=True) for name, one in others.items() if one}
+        policies = [policy, *frozen.values()]
         with FakeTensorMode(allow_non_fake_inputs=True), counting() as live:
-            for policy in policies:
-                policy.materialize(plan.offload)
-            trainer = Trainer(config, plan, *policies)
+            for one in policies:
+                one.materialize(plan.offload)
+            base = {"reference": lora.base_of(policy)} if lora and config.kl_coef else {}
+            trainer = Trainer(config, plan, policy, base | frozen)
             # Gradients accumulate from the second micro-batch on, and with reduce_once the last one differs again.
             batch = fullest_batch(config, plan, 3 if plan.reduce_once else 2)
             [minibatch] = split(batch, config, plan, model)[0].minibatches

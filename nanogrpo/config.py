@@ -30,7 +30,7 @@ class Task:
     eval_data: tuple[str, ...] = ()
     """Sets to evaluate on: SOURCE[,name=N]. A built-in task brings its own."""
     reward: tuple[str, ...] = ()
-    """Built-in names, file.py:function or module:function, each with an optional ,weight=W."""
+    """Built-in names, file.py:function or module:function, each with an optional ,weight=W; or none."""
     prompt_key: str | None = None
     """The column of prompts, if it is not recognized; context+question joins two."""
     answer_key: str | None = None
@@ -72,13 +72,15 @@ class Sampling:
     temperature: float = 1.0
     """Used by the sampler and by the trainer's log-probs."""
     top_p: float = 1.0
-    """Nucleus sampling; below 1 it biases the importance weight."""
+    """Nucleus sampling; below 1, training also takes a --top-k of 128 unless one is given."""
     top_k: int = 0
     """Sample among the k likeliest tokens; 0 keeps all."""
     max_staleness: int = 4
     """How many weight versions old a trained token may be; 0 is on-policy."""
     keep_flat_groups: bool = False
     """Keep groups whose rewards are all equal, instead of replacing them."""
+    skip_flat: bool = False
+    """Pass over a prompt whose group was flat, in some of the later epochs."""
     pass_rate: tuple[float, float] = (0.0, 1.0)
     """Keep only groups whose share of passing samples lies in this band."""
     pass_reward: float = 1.0
@@ -87,14 +89,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Tooling:
-    """Functions that the model may call in the middle of an answer."""
+    """Answers of several turns: functions that the model may call, and an environment that replies to it."""
 
+    env: str | None = None
+    """A function, as file.py:function, that gives the user's next message after a turn, or None to end."""
     tools: tuple[str, ...] = ()
     """Typed functions with docstrings, each as file.py:function or module:function."""
     max_turns: int = 8
-    """Turns of an answer whose calls are run; the next one ends it."""
+    """Turns of an answer that get a reply; the next one ends it."""
     tool_workers: int = 64
-    """Calls that run at once, each in a process of its own."""
+    """Calls of tools and of --env that run at once, each in a process of its own."""
     tool_timeout: float = 30.0
     """Seconds that a call may take."""
     tool_output_chars: int = 4000
@@ -139,8 +143,16 @@ class Learning:
     """Also cap the ratio at this where the advantage is negative."""
     importance_cap: float = 2.0
     """The cap on a token's importance weight against the sampler."""
+    trust_region: float = 0.2
+    """A token's probability is pushed at most this far from the sampler's; 1 is no limit."""
+    router_replay: bool = True
+    """In a mixture of experts, train each drawn token on the experts that the engine chose."""
     kl_coef: float = 0.0
     """The weight of the KL term; above 0 a frozen reference model is loaded."""
+    teacher: str | None = None
+    """A frozen model with the same tokenizer, towards whose log-probs the policy's own samples are pushed."""
+    teacher_coef: float = 1.0
+    """The weight of the teacher's log-prob minus the policy's, in each token's advantage."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
     mask_cut_off: bool = False
@@ -269,6 +281,8 @@ GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
 DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag in fields(group)}
 TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
 USUAL_LR = 1e-6
+USUAL_KEPT_TOKENS = 128
+MOST_KEPT_TOKENS = 1024
 
 
 @dataclass(frozen=True, init=False)
@@ -298,6 +312,10 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
         return float(f"{10 * usual:g}") if self.lora_rank else usual
 
     @property
+    def has_turns(self) -> bool:
+        return bool(self.tools or self.env)
+
+    @property
     def longest_response(self) -> int:
         return max(self.max_new_tokens, self.eval_max_new_tokens or 0)
 
@@ -309,8 +327,13 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
         return self.save_every > 0 and step % self.save_every == 0
 
     @property
-    def truncates_sampling(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
+    def training_top_k(self) -> int:
+        """The trainer is told which tokens the sampler kept, so their number needs a limit."""
+        return min(self.top_k or (USUAL_KEPT_TOKENS if self.top_p < 1 else 0), MOST_KEPT_TOKENS)
+
+    @property
+    def drops_flat_groups(self) -> bool:
+        return not (self.keep_flat_groups or self.teacher)
 
 
 def _completed(given: dict[str, Any]) -> dict[str, Any]:
@@ -340,7 +363,7 @@ POSITIVE = """
     reward_workers reward_timeout prompts_per_step group_size max_prompt_tokens max_new_tokens top_p steps epochs
     advantage_clip reward_clip importance_cap minibatches adam_eps max_grad_norm eval_prompts eval_samples gpus
     eval_top_p eval_max_new_tokens engine_tp tp cp ep tokens_per_gpu keep_checkpoints profile_step stall_timeout
-    network_gbps
+    network_gbps trust_region
     reward_concurrency expect_tokens lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars
 """.split()
 LIMITS = {
@@ -349,6 +372,7 @@ LIMITS = {
     **dict.fromkeys(["prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_max_new_tokens"], 2**24),
     **dict.fromkeys(["tokens_per_gpu", "top_k", "eval_top_k"], 2**24),
     **dict.fromkeys(["reward_timeout", "tool_timeout", "stall_timeout"], 10**9),
+    "trust_region": 1,
     "draft_tokens": 16,
     "lora_rank": 4096,
     "seed": 2**64,
@@ -412,6 +436,7 @@ def _check_together(config: Config) -> None:
             "[\ud800-\udfff]", "".join([*config.stop, config.prefill])
         ),
         "--lora-alpha needs --lora-rank.": bool(config.lora_rank) or config.lora_alpha == Config.lora_alpha,
+        "--teacher-coef needs --teacher.": bool(config.teacher) or config.teacher_coef == Config.teacher_coef,
         "--expect-flat must be below 1.": (config.expect_flat or 0) < 1,
         "--dual-clip must be above 1.": config.dual_clip is None or config.dual_clip > 1,
     }
@@ -428,12 +453,17 @@ def check_for_training(config: Config) -> None:
         raise UserError("training needs a --temperature of at least 0.01, so that a group's answers differ.")
     if config.replay:
         return
-    if config.group_size < 2:
+    if config.reward == ("none",) and not config.teacher:
+        raise UserError("--reward none leaves nothing to learn from. Name a --teacher, or a reward.")
+    if config.group_size < 2 and not config.teacher:
         raise UserError("GRPO compares answers within a group, so --group-size must be at least 2.")
     if config.pilot_samples is not None and not 2 <= config.pilot_samples < config.group_size:
         raise UserError("--pilot-samples must be at least 2, and below --group-size.")
-    if config.pilot_samples and config.keep_flat_groups:
-        raise UserError("--pilot-samples drops flat groups early, and --keep-flat-groups keeps them. Leave one out.")
+    if (config.pilot_samples or config.skip_flat) and not config.drops_flat_groups:
+        drops = "--skip-flat avoids flat groups" if config.skip_flat else "--pilot-samples drops flat groups early"
+        raise UserError(
+            f"{drops}, and {'--teacher' if config.teacher else '--keep-flat-groups'} keeps them. Leave one out."
+        )
     if config.minibatches > config.prompts_per_step * config.group_size:
         raise UserError("--minibatches is above the number of samples in a batch. Lower it.")
     batches = min(config.max_staleness + 1, config.steps or (config.max_staleness + 1 if config.epochs else 100))

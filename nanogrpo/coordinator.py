@@ -138,6 +138,7 @@ class Coordinator:
     def take_score(self, id: int, score: Score) -> None:
         group = self.scheduler.unscored[id]
         drawn = len(group.samples)
+        group.samples[id].per_token = group.samples[id].per_token | score.per_token
         self.scheduler.scored(id, score)
         self.monitor.scored(group, id, score)
         was_pilot = len(group.samples) > drawn

@@ -4,16 +4,18 @@ import json
 import os
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
-from nanogrpo.config import Config
+from nanogrpo.config import MOST_KEPT_TOKENS, Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import Weights, parameter_shapes, windows_of
 from nanogrpo.layout import ADA, ALL_DRAFTS_UP_TO, ONE_DRAFT_UP_TO, PREFILL_TOKENS, Plan, Ranks
 from nanogrpo.policy import vllm_workarounds as workarounds
 from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
-from nanogrpo.sample import Sample
+from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
 from nanogrpo.sampler import Output
 from nanogrpo.sync import complete
 
@@ -33,11 +35,17 @@ class VllmEngine:
         self.gpu = ranks.device.type == "cuda"
         self.eos_ids = eos_ids
         self.names = list(parameter_shapes(architecture))
-        self.requests: set[str] = set()
+        self.vocab = architecture.vocab_size
+        self.requests: dict[str, Decoding] = {}
         self.loads = 0
         self.asleep = False
 
         extra = json.loads(config.engine_args)
+        fp32_head = {"head_dtype": "float32"} if self.gpu else {}  # as the trainer's. A CPU would cast it at each step.
+        extra["hf_overrides"] = fp32_head | extra.get("hf_overrides", {})
+        has_v2_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER", str(int(self.gpu))) == "1"
+        can_report_routes = has_v2_runner and extra.get("enable_prefix_caching", True)
+        self.reports_routes = plan.replays_routes and can_report_routes
         block_tokens = extra.pop("block_size", 16 if self.gpu else 128)
         # vLLM takes the least KV budget of the whole world, so all ask for the most, and each then keeps its own part.
         kv_tokens = plan.lender_kv_tokens if ranks.trains else plan.rollout_kv_tokens
@@ -55,6 +63,8 @@ class VllmEngine:
             "skip_tokenizer_init": True,
             "generation_config": "vllm",  # or the model's own top-k and penalties would fill unset fields
             "logprobs_mode": "processed_logprobs",  # the default ignores temperature
+            "max_logprobs": MOST_KEPT_TOKENS,
+            "enable_return_routed_experts": self.reports_routes,
             "max_model_len": longest_sample,
             "block_size": block_tokens,
             "enable_sleep_mode": self.gpu and plan.trainers > 0,
@@ -90,6 +100,8 @@ class VllmEngine:
         # Requests go straight to the scheduler: vLLM's output processor would take half of a decode step's host time.
         self.core = self.engine.engine_core
         workarounds.cache_only_at_block_ends(self.core.engine_core.scheduler.kv_cache_manager.coordinator, block_tokens)
+        if ranks.engine_host.rank() > 0:  # only an engine's first rank is given routes, and the others would insist
+            self.core.engine_core.scheduler.aux_output_connector = None
         [self.experts] = self.engine.apply_model(workarounds.unsplit_experts)
         if plan.engine_weights:  # vLLM quantizes a layer once it has counted all of its pieces in
             self.experts = {}
@@ -112,32 +124,51 @@ class VllmEngine:
             seed=seed,
             max_tokens=sample.tokens_left,
             stop_token_ids=self.eos_ids,
-            logprobs=0,  # of the token drawn, and of no other
+            logprobs=self.kept_tokens(decoding),  # beside that of the token drawn
+            routed_experts_prompt_start=len(sample) - 1,  # so there is a row for each token drawn
             detokenize=False,
         )
         # The prefix cache cannot be cleared while requests run. The salt keeps new ones off older weights' prefixes.
         prompt = {"type": "token", "prompt_token_ids": sample.tokens.tolist(), "cache_salt": str(self.loads)}
         self.core.add_request(self.engine.input_processor.process_inputs(str(request), prompt, params, ("generate",)))
-        self.requests.add(str(request))
+        self.requests[str(request)] = decoding
+
+    def kept_tokens(self, decoding: Decoding) -> int:
+        return min(decoding.top_k, self.vocab) if decoding.for_training and decoding.top_k <= MOST_KEPT_TOKENS else 0
 
     def step(self) -> list[Output]:
         outputs = []
         for output in self.core.get_output().outputs:
+            decoding = self.requests.get(output.request_id)
+            if decoding is None:
+                continue  # dropped by `abort` or `sleep`
             done = output.finish_reason is not None
             if done:
-                if output.request_id not in self.requests:
-                    continue  # dropped by `abort` or `sleep`
-                self.requests.remove(output.request_id)
+                del self.requests[output.request_id]
                 if (reason := str(output.finish_reason)) not in ("stop", "length"):
                     raise RuntimeError(f"vLLM ended a request with the reason {reason!r}")
             if output.new_token_ids:
-                logprobs = output.new_logprobs.logprobs.ravel().tolist()
-                outputs.append(Output(int(output.request_id), output.new_token_ids, logprobs, done))
+                logprobs = output.new_logprobs.logprobs[:, 0].tolist()
+                arrays = self.named_arrays(output, decoding) if decoding.top_k or self.reports_routes else None
+                outputs.append(Output(int(output.request_id), output.new_token_ids, logprobs, done, arrays))
         return outputs
+
+    def named_arrays(self, output: Any, decoding: Decoding) -> dict[str, NDArray]:
+        """Copies, since vLLM's are views of the whole batch's."""
+        arrays = {}
+        if count := self.kept_tokens(decoding):
+            likeliest = np.s_[:, 1 : 1 + count]
+            was_kept = output.new_logprobs.logprobs[likeliest] > -np.inf
+            arrays[KEPT_TOKENS] = np.where(was_kept, output.new_logprobs.logprob_token_ids[likeliest], -1).astype(
+                np.int32
+            )
+        if decoding.for_training and output.routed_experts is not None:
+            arrays[ROUTES] = output.routed_experts.copy()
+        return arrays
 
     def abort(self, request: int) -> None:
         self.core.abort_requests([str(request)])
-        self.requests.discard(str(request))
+        self.requests.pop(str(request), None)
 
     def load(self, weights: Weights) -> None:
         if self.asleep:
@@ -156,6 +187,8 @@ class VllmEngine:
     def sleep(self) -> None:
         self.core.abort_requests(sorted(self.requests))
         self.requests.clear()
+        while self.reports_routes and self.core.engine_core.batch_queue:  # a step in flight would lose its routes
+            self.core.get_output()
         self.engine.sleep(level=2)
         self.asleep = True
 

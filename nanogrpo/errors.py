@@ -18,6 +18,10 @@ from typing import Any, NoReturn
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # torchrun passes them to each rank and its children
 
 
+class EndEpisode(Exception):
+    """A tool or an environment raises it to have the sample scored as it stands. Its changes to `state` are kept."""
+
+
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 

@@ -143,6 +143,15 @@ class Shape:
         )
 
     @property
+    def against_tp(self) -> str | None:
+        return "its norms span all heads, which TP would split" if self.quirks.qk_norm == "all heads" else None
+
+    def takes(self, tp: int, cp: int, ep: int) -> bool:
+        """Whether its layers can be cut so."""
+        divides = self.kv_heads % tp == 0 and (all(self.sparse) or self.mlp_width % tp == 0) and self.experts % ep == 0
+        return divides and (tp == 1 or not self.against_tp)
+
+    @property
     def root(self) -> int:
         """Parameters outside the layers: embedding, last norm and head."""
         return self.vocab * self.hidden * (1 if self.tied else 2) + self.hidden
@@ -170,6 +179,9 @@ class Shape:
         """LoRA's parameters in a layer. In a mixture of experts it adapts attention alone."""
         attention = 4 * self.hidden + 2 * (self.heads + self.kv_heads) * self.head_dim
         return rank * (attention + (0 if self.experts else 3 * (self.hidden + self.mlp_width)))
+
+    def all_adapters(self, rank: int) -> int:
+        return self.layers * self.adapters(rank)
 
 
 def parameter_shapes(architecture: PreTrainedConfig) -> dict[str, torch.Size]:

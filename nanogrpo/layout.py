@@ -43,6 +43,7 @@ class Plan:
     kv_dtype: str | None = None  # "fp8", or None for `dtype`
     engine_weights: str | None = None  # likewise
     draft_tokens: int = 0  # while an engine is nearly empty
+    replays_routes: bool = False  # the trainer follows the engine's choice of experts, where that is reported
     window: int = 0  # the engine frees what lies further back than this
     windowed_share: float = 0.0  # in that share of its layers
 

@@ -1,19 +1,20 @@
 """The algorithm, from rewards to the number that is minimized. docs/algorithm.md has the formulas.
 
-    select        which groups are trained on
-    advantages    what each sample's reward says about it
-    counts        which samples' tokens enter the loss
-    token_losses  the loss of each token
-    mean_weights  how those are averaged
+    select            which groups are trained on
+    advantages        what each sample's reward says about it
+    counts            which samples' tokens enter the loss
+    token_advantages  what each token is credited with
+    token_losses      the loss of each token
+    mean_weights      how those are averaged
 
 Nothing here depends on packing or parallelism: the loss sees whole samples, at least one, with no padding.
 
 It differs from the GRPO paper in two ways. By default every token of an optimizer step weighs the same, as in DAPO. And
-the ratio is taken against the weights at the start of the step, while a capped importance weight corrects for the
-sampler, whose weights may be older and whose kernels differ.
+the ratio is taken against the weights at the start of the step, while a capped importance weight and a trust region
+answer for the sampler, whose weights may be older and whose kernels differ.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
-from nanogrpo.sample import Sample
+from nanogrpo.sample import Group, Sample
 
 
 def limited(rewards: list[float], config: Config) -> NDArray:
@@ -37,6 +38,14 @@ def select(rewards: list[float], config: Config) -> str:
     lowest, highest = config.pass_rate
     pass_rate = sum(reward >= config.pass_reward for reward in rewards) / len(rewards)
     return "kept" if lowest <= pass_rate <= highest else "out_of_band"
+
+
+def judge(group: Group, config: Config) -> str:
+    if len(group.rewards) < len(group.samples):
+        return "failed"
+    if config.teacher or group.differs_by_token:  # equal rewards still leave something to learn
+        config = replace(config, keep_flat_groups=True)
+    return select(group.rewards, config)
 
 
 def group_advantages(rewards: NDArray, lengths: NDArray, config: Config) -> NDArray:
@@ -71,7 +80,7 @@ def counts(sample: Sample, config: Config) -> bool:
 class Tokens:
     """The response tokens of some whole samples, one sample after another. Every tensor is [tokens].
 
-    Tokens that a tool added are not among them.
+    Tokens that a tool or an environment added are not among them.
     """
 
     logprobs: Tensor  # under the weights being trained; has a gradient
@@ -79,13 +88,14 @@ class Tokens:
     old_logprobs: Tensor  # under the weights at the start of the step
     sampler_logprobs: Tensor  # as the engine drew them
     reference_logprobs: Tensor | None  # under the frozen model, if --kl-coef is set
-    advantages: Tensor  # of the token's sample
+    advantages: Tensor  # from token_advantages, which is given those of the token's sample
     sample_log_ratio: Tensor  # the mean of logprobs - old_logprobs over the token's sample; no gradient
     sample_weight: Tensor  # times this, a token's loss is averaged within its sample first, whatever --loss-mean is
     rewards: Tensor  # of the token's sample
     reward_parts: dict[str, Tensor]  # likewise, by function; NaN where a function did not score it
     per_token: dict[str, Tensor]  # the samples' named arrays, each [tokens, ...]; 0 where a sample lacks one
     samples: Tensor  # the token's sample, counted from 0
+    teacher_logprobs: Tensor | None = None  # if --teacher is set
     metrics: dict[str, Tensor] = field(default_factory=dict)  # the mean of what a loss puts here is logged as loss/NAME
 
     def sample_sum(self, values: Tensor) -> Tensor:
@@ -102,6 +112,13 @@ class Tokens:
             return torch.zeros_like(self.logprobs)
         log_ratio = bounded(self.reference_logprobs - self.logprobs)
         return log_ratio.exp() - log_ratio - 1
+
+
+def token_advantages(tokens: Tokens, config: Config) -> Tensor:
+    """In on-policy distillation, a token gains by as much as the teacher likes it better than the policy does."""
+    if tokens.teacher_logprobs is None:
+        return tokens.advantages
+    return tokens.advantages + config.teacher_coef * (tokens.teacher_logprobs - tokens.old_logprobs)
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
@@ -135,18 +152,25 @@ def importance_weight(tokens: Tokens, config: Config) -> Tensor:
     return (tokens.old_logprobs - tokens.sampler_logprobs).exp().clamp(max=config.importance_cap)
 
 
+def beyond_trust_region(tokens: Tokens, config: Config) -> Tensor:
+    """DPPO's mask: the probability is already far from the sampler's, on the side to which the advantage pushes it."""
+    moved = tokens.logprobs.detach().exp() - tokens.sampler_logprobs.exp()
+    return (moved * tokens.advantages.sign() > config.trust_region) & (config.loss not in UNWEIGHTED)
+
+
 # The choices for --loss. Each returns a loss for every token, and which tokens it clipped.
 LOSSES = {"grpo": grpo, "gspo": gspo}
-# Those named here are not multiplied by the importance weight. They apply it themselves, or need none.
+# Those named here get neither the importance weight nor the trust region. They have their own, or need none.
 UNWEIGHTED: set[str] = set()
 
 
 def token_losses(tokens: Tokens, config: Config) -> tuple[Tensor, Tensor]:
     loss, was_clipped = LOSSES[config.loss](tokens, config)
+    weight = importance_weight(tokens, config)
     if config.loss not in UNWEIGHTED:
-        loss = loss * importance_weight(tokens, config)
+        loss = loss * weight * ~beyond_trust_region(tokens, config)
     if config.kl_coef:
-        loss = loss + config.kl_coef * tokens.kl
+        loss = loss + config.kl_coef * weight * tokens.kl
     if config.entropy_coef:
         loss = loss - config.entropy_coef * tokens.entropy
     return loss, was_clipped

@@ -1,5 +1,6 @@
 """The policy: transformers' own decoder with faster parts in it, and a head that gives log-probs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from nanogrpo import attention
 from nanogrpo.families import REPLACED_ATTENTION, empty_model, give_memory, logit_divisor, windows_of
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.packing import PackedRow
-from nanogrpo.policy.experts import MixtureOfExperts
+from nanogrpo.policy.experts import MixtureOfExperts, RouterReplay
 from nanogrpo.policy.kernels import Kernels
 from nanogrpo.policy.layers import Attention, fast_mlp, fast_norm
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.recompute import Kept, recomputed
+from nanogrpo.policy.truncation import truncated_head
+from nanogrpo.sample import KEPT_TOKENS, ROUTES
 
 
 class Policy(nn.Module):
@@ -31,27 +34,36 @@ class Policy(nn.Module):
         self.ranks = ranks
         self.lora: Lora | None = None
         self.expert_counts: Tensor | None = None  # [sparse layers, experts] of the last forward
+        self.replay: RouterReplay | None = None  # likewise
         for name, module in list(self.named_modules()):
             if type(module).__name__.endswith("RMSNorm") and getattr(module, "weight", None) is not None:
                 self.set_submodule(name, fast_norm(module, kernels))
-        for layer, window in zip(self.model.layers, windows_of(architecture)):
+        for index, (layer, window) in enumerate(zip(self.model.layers, windows_of(architecture))):
             layer.kept = Kept()
             if type(layer.self_attn).__name__ in REPLACED_ATTENTION:
                 layer.self_attn = Attention(layer.self_attn, kernels, layer.kept)
             layer.self_attn.kept = layer.kept
             layer.self_attn.window = window
             if hasattr(layer.mlp, "experts"):
-                layer.mlp = MixtureOfExperts(layer.mlp, kernels, ranks.experts.get_group("ep"), layer.kept)
+                layer.mlp = MixtureOfExperts(layer.mlp, kernels, ranks.experts.get_group("ep"), layer.kept, index)
             else:
                 layer.mlp = fast_mlp(layer.mlp, kernels)
 
-    def forward(self, row: PackedRow, temperature: float) -> tuple[Tensor, Tensor]:
+    @property
+    def mixtures(self) -> list[MixtureOfExperts]:
+        return [layer.mlp for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+
+    def forward(self, row: PackedRow, temperature: float, own_routes: bool = False) -> tuple[Tensor, Tensor]:
         """The log-prob of each of the row's targets, and the entropy where it was drawn: both fp32 [R]."""
+        replays = ROUTES in row.per_token and not own_routes
+        self.replay = RouterReplay(row.picks, row.per_token[ROUTES]) if replays else None
+        for mixture in self.mixtures:
+            mixture.replay = self.replay
         cp_group = self.ranks.rows.get_group("cp")
         ring = attention.Ring(row.bundles, self.kernels.attention, cp_group, row.tokens.device, self.kernels.merge)
         # transformers passes `ring` on to attention, and builds no mask for a kernel that it does not know.
         output = self.model(row.tokens[None], position_ids=row.positions[None], use_cache=False, ring=ring)
-        counts = [layer.mlp.count(row.real) for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)]
+        counts = [mixture.count(row.real) for mixture in self.mixtures]
         self.expert_counts = torch.stack(counts) if counts else None
 
         # A rank with nothing to predict still runs the head, on one row, so that its backward meets the others'.
@@ -59,7 +71,10 @@ class Policy(nn.Module):
         hidden = output.last_hidden_state.squeeze(0)[picks]  # of [T / tp, hidden]
         del output
         temperature *= logit_divisor(self.model.config)
-        logprobs, entropy = self.kernels.head(hidden, self.lm_head.weight, targets, temperature)
+        head = self.kernels.head
+        if KEPT_TOKENS in row.per_token and len(row.picks):
+            head = partial(truncated_head, kept=row.per_token[KEPT_TOKENS])
+        logprobs, entropy = head(hidden, self.lm_head.weight, targets, temperature)
         return logprobs[: len(row.picks)].clone(), entropy[: len(row.picks)].clone()
 
     def recompute(self, plan: Plan) -> None:
@@ -83,5 +98,7 @@ class Policy(nn.Module):
         """FSDP keeps some after a forward with no backward, and they would go stale. Its `reshard` is not recursive."""
         for module in self.sharded_modules():
             module.reshard()
-        for experts in (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)):
-            experts.chosen = torch.empty(0)  # or each would pin a page of the allocator's until the next step
+        self.replay = None
+        for mixture in self.mixtures:  # or each would pin a page of the allocator's until the next step
+            mixture.chosen = torch.empty(0)
+            mixture.replay = None

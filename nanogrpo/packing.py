@@ -35,7 +35,7 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
     advantages = loss.advantages(batch.groups, config)
     counted = np.array([loss.counts(sample, config) for sample in samples])
     # Samples that probably have no gradient are packed apart, so that their backward can be left out.
-    learns = counted & ((advantages != 0) | bool(config.kl_coef or config.entropy_coef))
+    learns = counted & ((advantages != 0) | bool(config.kl_coef or config.entropy_coef or config.teacher))
     # A token meets about 12 * hidden^2 weights in a layer, and half of its sample's tokens at 2 * hidden each.
     attention_share = 1 / (12 * model.hidden_size)
     frozen = bool(config.lora_rank)
@@ -200,6 +200,7 @@ class PackedRow:
     picks: Tensor  # [R], the places in `tokens` that predict a response token
     targets: Tensor  # [R]
     places: Tensor  # [R], each one's place among all drawn tokens of the micro-batch's samples, end to end
+    per_token: dict[str, Tensor]  # the samples' named arrays, each [R, ...]
 
 
 class Piece(NamedTuple):
@@ -247,6 +248,7 @@ def pack(
 
     tp_slice = slice(tp_rank * len(positions) // tp, (tp_rank + 1) * len(positions) // tp)
     picks = np.flatnonzero(predicts[tp_slice])
+    own_places = places[tp_slice][picks]
     return PackedRow(
         bundles=[[(piece.end - piece.start) // cp for piece in bundle] for bundle in bundles],
         positions=on_device(positions),
@@ -254,8 +256,15 @@ def pack(
         real=on_device(real[tp_slice]),
         picks=on_device(picks),
         targets=on_device(targets[tp_slice][picks]),
-        places=on_device(places[tp_slice][picks]),
+        places=on_device(own_places),
+        per_token={name: on_device(array[own_places]) for name, array in named_arrays(samples).items()},
     )
+
+
+def named_arrays(samples: Sequence[Sample]) -> dict[str, NDArray]:
+    """Those of a micro-batch's samples, end to end."""
+    names = samples[0].per_token if samples else {}
+    return {name: np.concatenate([sample.per_token[name] for sample in samples]) for name in names}
 
 
 def _bundles(samples: Sequence[Sample], repeats: list[int], cp: int, tp: int) -> list[list[Piece]]:

@@ -63,6 +63,11 @@ def countdown_reward(response: str, answer: str, numbers: Sequence[int]) -> floa
     return float(holds and any(sorted(map(int, re.findall("[0-9]+", side))) == sorted(numbers) for side in sides))
 
 
+def no_reward(response: str) -> float:
+    """For a run that learns from its --teacher alone."""
+    return 0.0
+
+
 BUILT_IN: dict[str, Callable[..., float]] = {
     "math": math_reward,
     "choice": choice_reward,
@@ -70,6 +75,7 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "overlong": overlong_penalty,
     "addition": addition_reward,
     "countdown": countdown_reward,
+    "none": no_reward,
 }
 CORRECTNESS = ("math", "choice", "addition", "countdown")  # these compare with the row's answer
 

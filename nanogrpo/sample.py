@@ -1,5 +1,6 @@
 """The records that the rollout side and the training side share."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+
+# The per-token arrays with which the trainer follows the sampler. A reward's name has no space, so none can clash.
+KEPT_TOKENS = "kept tokens"  # [tokens, top k]: those that top-p and top-k left to draw from, filled up with -1
+ROUTES = "expert routes"  # [tokens, layers, experts a token]: where the token before each drawn one was sent
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,7 @@ class Score:
     correctness: float | None = field(default=None, compare=False)  # of several parts, that which says right or wrong
     metrics: dict[str, float] = field(default_factory=dict, compare=False)  # numbers that the functions logged
     extra: dict[str, Any] = field(default_factory=dict, compare=False)  # other things that they logged
+    per_token: dict[str, NDArray] = field(default_factory=dict, compare=False)  # dense rewards, by function
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Decoding:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    for_training: bool = False  # the engine then also reports KEPT_TOKENS and ROUTES, where they apply
 
 
 @dataclass(eq=False)
@@ -56,7 +63,7 @@ class Sample:
     version: int = 0  # of the weights that drew its first token; later tokens may be fresher
     finished: bool = False  # it ended with an EOS token or a stop string, and was not cut off
     reward: float = 0.0
-    inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of response tokens that a tool added
+    inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of tokens that the model did not draw
     reward_parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
     # Each has a row for every token that the model drew. They reach loss.py under their names.
     per_token: dict[str, NDArray] = field(default_factory=dict)
@@ -97,12 +104,13 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Transcript:
-    """With --tools, a response as turns."""
+    """With --tools or --env, a response as turns."""
 
-    messages: list[dict[str, Any]] = field(default_factory=list)  # the model's and the tools'
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the model's, and the replies to them
     last_turn: str = ""  # the model's own, as it wrote it
     calls: list[ToolCall] = field(default_factory=list)
-    state: bytes = b""  # what the tools keep for this sample, pickled
+    state: bytes = b""  # what tools and environment keep for this sample, pickled
+    error: str | None = None  # the environment's
 
 
 @dataclass(eq=False)
@@ -120,6 +128,15 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [score.reward for score in self.scores.values() if score.reward is not None]
+
+    @property
+    def differs_by_token(self) -> bool:
+        """Whether a dense reward tells some of its tokens from others."""
+        by_name = defaultdict(list)
+        for score in self.scores.values():
+            for name, values in score.per_token.items():
+                by_name[name].append(values)
+        return any(np.ptp(np.concatenate(arrays)) > 0 for arrays in by_name.values())
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
@@ -23,7 +24,7 @@ class Output(NamedTuple):
     tokens: Sequence[int]  # new since the request's last output
     logprobs: Sequence[float]
     done: bool
-    per_token: dict[str, Sequence[Any]] | None = None  # further named values, each with a row for every new token
+    per_token: dict[str, NDArray] | None = None  # further named arrays, each with a row for every new token
 
 
 class Engine(Protocol):
@@ -82,7 +83,7 @@ class Running:
     sample: Sample  # as it was submitted
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    per_token: dict[str, list[Any]] = field(default_factory=dict)
+    per_token: dict[str, list[NDArray]] = field(default_factory=dict)  # the rows of each step
 
 
 class Sampler:
@@ -166,7 +167,7 @@ class Sampler:
                 running.tokens += tokens
                 running.logprobs += logprobs
                 for name, rows in per_token.items() if per_token else ():
-                    running.per_token.setdefault(name, []).extend(rows)
+                    running.per_token.setdefault(name, []).append(rows)
                 self.news.tokens += len(tokens)
                 if self.stops and (end := self.stops.end(running.sample, running.tokens, new=len(tokens))):
                     del running.tokens[end:], running.logprobs[end:]
@@ -194,8 +195,7 @@ class Sampler:
         running = self.running.pop(request)
         per_token = dict(running.sample.per_token)
         for name, rows in running.per_token.items():
-            new = np.array(rows[: len(running.tokens)])  # a stop string may have cut the tokens short
-            new = new.astype(np.float32) if new.dtype == np.float64 else new
+            new = np.concatenate(rows)[: len(running.tokens)]  # a stop string may have cut the tokens short
             per_token[name] = np.concatenate([per_token.get(name, new[:0]), new])
         return replace(
             running.sample,

@@ -161,9 +161,7 @@ class Scheduler:
     def judge(self, group: Group) -> str:
         from nanogrpo import loss  # only now, since it imports torch
 
-        if len(group.rewards) < len(group.samples):
-            return "failed"
-        return loss.select(group.rewards, self.config)
+        return loss.judge(group, self.config)
 
     def trained(self) -> None:
         """The trainers are broadcasting. Load goes ahead of any later request, so the new version counts at once."""
@@ -243,7 +241,9 @@ class Scheduler:
         """A group starts only if the batch that it will fall into is at most --max-staleness steps ahead."""
         config = self.config
         batches = min(self.version + config.max_staleness + 1, self.last_step) - self.taken
-        decoding = Decoding(config.max_new_tokens, config.temperature, config.top_p, config.top_k)
+        decoding = Decoding(
+            config.max_new_tokens, config.temperature, config.top_p, config.training_top_k, for_training=True
+        )
         while len(self.live) < batches * self.batch_size and self.next_position < (self.end or math.inf):
             position = self.next_position
             ids = range(position * config.group_size, (position + 1) * config.group_size)[: config.pilot_samples]
@@ -260,7 +260,8 @@ class Scheduler:
         self.evaluated = self.version
         self.open_evaluation = len(self.evaluation)
         length = config.eval_max_new_tokens or config.max_new_tokens
-        decoding = Decoding(length, config.eval_temperature, config.eval_top_p, config.eval_top_k)
+        for_replay = not self.plan.trainers  # as rollout.py's samples may be
+        decoding = Decoding(length, config.eval_temperature, config.eval_top_p, config.eval_top_k, for_replay)
         for index, prompt in enumerate(self.evaluation):
             self.open_group(None, prompt, range(-(index + 1) * count, -index * count), decoding, self.to_evaluate)
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,18 +16,21 @@ from nanogrpo import loss
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan
 from nanogrpo.model import Policy
-from nanogrpo.packing import PackedRow, pack
+from nanogrpo.packing import PackedRow, named_arrays, pack
 from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch
 
 KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
+Frozen = Callable[..., tuple[Tensor, Tensor]]  # a model that does not learn, called as a Policy is
 
 
 class Trainer:
-    def __init__(self, config: Config, plan: Plan, policy: Policy, reference: Policy | None = None) -> None:
+    def __init__(self, config: Config, plan: Plan, policy: Policy, frozen: dict[str, Frozen]) -> None:
+        """`frozen` may have a "reference" and a "teacher"."""
         self.config = config
         self.plan = plan
         self.policy = policy
-        self.reference = policy.lora.base_of(policy) if policy.lora and config.kl_coef else reference
+        self.frozen = frozen
+        self.own_routes = not config.router_replay  # a replayed file may have routes all the same
         self.ranks = policy.ranks
         self.row_group = policy.ranks.replicas.get_group("row")
         self.optimizer = build_optimizer(policy, config)
@@ -53,7 +57,7 @@ class Trainer:
                 self.policy.drop_gathered_weights()
                 return None
             with torch.no_grad():
-                old_logprobs.append(self.policy(self.pack(micro), self.config.temperature)[0])
+                old_logprobs.append(self.policy(self.pack(micro), self.config.temperature, self.own_routes)[0])
 
         norms: list[float] = []
         done = 0
@@ -81,15 +85,17 @@ class Trainer:
             root.set_reshard_after_backward(is_last)
         row = self.pack(micro)
         with torch.no_grad():
-            reference = [self.reference(row, self.config.temperature)[0]] if self.reference else []
-        logprobs, entropy = self.policy(row, self.config.temperature)
+            frozen = [model(row, self.config.temperature, own_routes=True)[0] for model in self.frozen.values()]
+        logprobs, entropy = self.policy(row, self.config.temperature, self.own_routes)
         self.flops += micro.forward_flops
         if self.policy.expert_counts is not None:
             self.sums["experts"] = self.sums.get("experts", 0) + self.policy.expert_counts.float()
+        if self.policy.replay:
+            self.add("route_mismatch_share", self.policy.replay.mismatches())
 
         gradients = [(logprobs, torch.zeros_like(logprobs))]  # a replica may have no sample, and must still take part
         if micro.samples:
-            own_values = [logprobs, entropy, logprobs if old_logprobs is None else old_logprobs, *reference]
+            own_values = [logprobs, entropy, logprobs if old_logprobs is None else old_logprobs, *frozen]
             tokens = self.run_loss(micro, minibatch, *self.whole_samples(own_values, row, micro))
             outputs = (logprobs, tokens.logprobs.grad), (entropy, tokens.entropy.grad)
             gradients = [(output, grad[row.places]) for output, grad in outputs if grad is not None] or gradients
@@ -117,7 +123,7 @@ class Trainer:
         logprobs: Tensor,
         entropy: Tensor,
         old_logprobs: Tensor,
-        reference_logprobs: Tensor | None = None,
+        *frozen_logprobs: Tensor,
     ) -> loss.Tokens:
         """Run loss.py on whole samples. Their log-probs and entropy are left with its gradients."""
 
@@ -128,6 +134,7 @@ class Trainer:
             return on_device(values).float()[owners]
 
         samples = micro.samples
+        frozen = dict(zip(self.frozen, frozen_logprobs))
         drawn = [sample.drawn_length for sample in samples]
         owners = on_device(np.arange(len(samples)).repeat(drawn))  # each token's sample
         lengths = on_device(drawn, np.float32)
@@ -139,7 +146,8 @@ class Trainer:
             entropy=entropy.requires_grad_(),
             old_logprobs=old_logprobs,
             sampler_logprobs=on_device(np.concatenate([one.logprobs[one.loss_mask] for one in samples]), np.float32),
-            reference_logprobs=reference_logprobs,
+            reference_logprobs=frozen.get("reference"),
+            teacher_logprobs=frozen.get("teacher"),
             advantages=by_token(micro.advantages),
             sample_log_ratio=log_ratios[owners],
             sample_weight=(1 / (counted_samples * lengths * weights))[owners],
@@ -147,12 +155,10 @@ class Trainer:
             reward_parts={
                 name: by_token([one.reward_parts[name] for one in samples]) for name in samples[0].reward_parts
             },
-            per_token={
-                name: on_device(np.concatenate([one.per_token[name] for one in samples]))
-                for name in samples[0].per_token
-            },
+            per_token={name: on_device(array) for name, array in named_arrays(samples).items()},
             samples=owners,
         )
+        tokens = replace(tokens, advantages=loss.token_advantages(tokens, self.config))
         losses, was_clipped = loss.token_losses(tokens, self.config)
         total = (losses * (weights * on_device(micro.counted))[owners]).sum()
         total.backward()
@@ -192,17 +198,23 @@ class Trainer:
 
     @torch.no_grad()
     def record(self, tokens: loss.Tokens, total: Tensor, was_clipped: Tensor) -> None:
-        values = {
-            "logprob_gap": (tokens.old_logprobs - tokens.sampler_logprobs).abs(),
-            "entropy": tokens.entropy,
-            "clip_share": was_clipped,
-            "loss": total,
-            **({"kl": tokens.kl} if self.reference else {}),
-            **{f"loss/{name}": torch.as_tensor(value) for name, value in tokens.metrics.items()},
-        }
-        for name, value in values.items():
-            self.sums[name] = self.sums.get(name, 0) + value.float().sum()
-            self.counts[name] += value.numel()
+        gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
+        self.add("logprob_gap", gap)
+        self.add("far_ratio_share", gap > math.log(2))
+        self.add("masked_share", loss.beyond_trust_region(tokens, self.config))
+        self.add("entropy", tokens.entropy)
+        self.add("clip_share", was_clipped)
+        self.add("loss", total)
+        if tokens.reference_logprobs is not None:
+            self.add("kl", tokens.kl)
+        if tokens.teacher_logprobs is not None:
+            self.add("teacher_kl", tokens.old_logprobs - tokens.teacher_logprobs)
+        for name, values in tokens.metrics.items():
+            self.add(f"loss/{name}", torch.as_tensor(values))
+
+    def add(self, metric: str, values: Tensor) -> None:
+        self.sums[metric] = self.sums.get(metric, 0) + values.float().sum()
+        self.counts[metric] += values.numel()
 
     def metrics(self, norms: list[float]) -> dict[str, float]:
         experts = self.sums.pop("experts", None)

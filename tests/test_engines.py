@@ -103,7 +103,9 @@ class LateEngine:
     def step(self):
         ready = self.in_flight
         drawn = [(id, left.popleft(), not left) for id, left in self.requests.items() if left]
-        self.in_flight = [Output(id, [token], [-1.0], done, {"pair": [[token, -token]]}) for id, token, done in drawn]
+        self.in_flight = [
+            Output(id, [token], [-1.0], done, {"pair": np.array([[token, -token]])}) for id, token, done in drawn
+        ]
         return ready
 
     def load(self, weights):

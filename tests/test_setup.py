@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import transformers
@@ -104,13 +105,13 @@ ROLLOUT = dict(step=1, prompt_id=7, prompt_tokens=[1], response_tokens=[2, 3], l
 def test_a_bad_rollout_is_named_by_its_line(tmp_path, line):
     (tmp_path / "r.jsonl").write_text(f"{json.dumps(ROLLOUT)}\n\n{json.dumps(line)}\n")
     with pytest.raises(UserError, match="r.jsonl, line 3"):
-        RolloutFile(str(tmp_path / "r.jsonl"), 320, 50)
+        RolloutFile(str(tmp_path / "r.jsonl"), SimpleNamespace(vocab_size=320), 50)
 
 
 def test_a_replay_needs_only_six_fields(tmp_path):
     changes = [{}, {"prompt_id": 8}, {"reward": 0}, {"reward": None}, {"step": 5}]
     (tmp_path / "r.jsonl").write_text("".join(json.dumps(ROLLOUT | change) + "\r\n" for change in changes))
-    file = RolloutFile(str(tmp_path / "r.jsonl"), 320, 50)
+    file = RolloutFile(str(tmp_path / "r.jsonl"), SimpleNamespace(vocab_size=320), 50)
     assert [[group.rewards for group in file.batch(index)] for index in range(file.steps)] == [[[1, 0], [1]], [[1]]]
 
 

@@ -89,6 +89,8 @@ def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
     if not evaluations:
         tasks = {source.location: source for source in train if source.location in TASKS}
         evaluations = [replace(source, options={}, evaluation=True) for source in tasks.values()]
+    if config.reward == ("none",) and train:  # held-out prompts still get their own kind's reward
+        evaluations = [one if "reward" in one.options else replace(one, rewards=()) for one in evaluations]
     sources = train + (evaluations if config.eval_every > 0 else [])
     generate = cache(lambda task: TASKS[task]())
 

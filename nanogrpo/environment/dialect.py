@@ -14,6 +14,7 @@ from nanogrpo.errors import UserError
 
 MARK = "nanogrpo-mark"  # to find a place in what the template writes
 CUT = "\U0010fffd"  # a private-use character; text is tokenized separately on each side of it
+TURN_END = 2 * CUT  # stands for a turn that calls no tool; no two cuts in a reply lie side by side
 MOST_NESTING = 50  # of lists and objects in a call
 
 
@@ -51,24 +52,47 @@ class Dialect:
     writes_calls = True  # until the template has been tried
 
     def __init__(self, tokenizer: Any, config: Config, schemas: list[dict[str, Any]], eos_ids: list[int]) -> None:
-        """Tries the template on one call. One that drops tools or results would do so silently."""
+        """Tries the template. One that drops tools, results or replies would do so silently."""
         self.tokenizer = tokenizer
         self.schemas = schemas
         self.parameters = {schema["function"]["name"]: schema["function"]["parameters"] for schema in schemas}
         self.arguments = json.loads(config.chat_template_kwargs)
-        self.arguments |= {"tools": schemas, "tokenize": False, "add_generation_prompt": True}
+        self.arguments |= {"tools": schemas or None, "tokenize": False, "add_generation_prompt": True}
         special = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self.special = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'})).", re.DOTALL)
         system = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
         self.question: Messages = [*system, {"role": "user", "content": "?"}]
+        self.model = config.model
+        self.ends = [decode(tokenizer, [id]) for id in {*eos_ids, end_of_turn(tokenizer)} - {None}]
+        if config.env:
+            with self._trying("a conversation of two turns"):
+                self.closing_before_user = self._try_reply()
+        if schemas:
+            self._find_how_calls_are_written()
 
-        call = {"name": schemas[0]["function"]["name"], "arguments": {"text": MARK}}
+    @contextlib.contextmanager
+    def _trying(self, what: str) -> Iterator[None]:
         try:
-            opening, turn, self.closing = self._try_call(call, {*eos_ids, end_of_turn(tokenizer)} - {None})
+            yield
         except Exception as error:  # a template is a program, and may raise anything
-            fault = error if isinstance(error, UserError) else f"fails on a tool call and its result ({error})"
-            raise UserError(f"the chat template of {config.model} {fault}. Pass another --chat-template.") from error
-        own = getattr(tokenizer, "response_template", None)
+            fault = error if isinstance(error, UserError) else f"fails on {what} ({error})"
+            raise UserError(f"the chat template of {self.model} {fault}. Pass another --chat-template.") from error
+
+    def _try_reply(self) -> str:
+        """The token that closes a turn before the user's next. A plain-text template may have none."""
+        if not self.tokenizer.chat_template:
+            raise UserError("is missing, and --env needs one")
+        exchange = [{"role": "assistant", "content": TURN_END}, {"role": "user", "content": MARK}]
+        gap, reply, _ = self._render([*self.question, *exchange]).partition(TURN_END)[2].partition(MARK)
+        if not reply:
+            raise UserError("does not show a conversation of two turns")
+        return min((token for token in self.ends if token in gap), key=gap.index, default="")
+
+    def _find_how_calls_are_written(self) -> None:
+        call = {"name": self.schemas[0]["function"]["name"], "arguments": {"text": MARK}}
+        with self._trying("a tool call and its result"):
+            opening, turn, self.closing = self._try_call(call)
+        own = getattr(self.tokenizer, "response_template", None)
         if turn is None and (own or "<tool_call>" in opening):  # there is no call to try
             self.response_template = own or JSON_IN_TAGS
             return
@@ -78,12 +102,14 @@ class Dialect:
                     return
         example = f"such as {turn[-200:]!r}" if turn else "which are not asked for in <tool_call> tags"
         raise UserError(
-            f"the tool calls of {config.model}, {example}, cannot be read. Add a response_template that reads them to "
+            f"the tool calls of {self.model}, {example}, cannot be read. Add a response_template that reads them to "
             "its tokenizer_config.json, or pass a --chat-template that writes JSON in <tool_call> tags."
         )
 
     def read(self, turn: str, before: str) -> dict[str, Any]:
         """A turn of the model's, which follows the text `before`, as a message. Raises if it cannot be one."""
+        if not self.schemas:
+            return {"role": "assistant", "content": opened_thinking(before) + turn}
         message = self._parse(opened_thinking(before) + turn)
         if is_nested(message, MOST_NESTING):
             raise ValueError("it is nested too deep")
@@ -107,16 +133,21 @@ class Dialect:
             return f"the arguments of {name} are: {', '.join(known) or 'none'}."
         return None
 
-    def between_turns(self, prompt: Messages, transcript: Messages) -> list[int]:
-        """The template's tokens from the one that closes the transcript's last turn to the start of the next."""
+    def between_turns(self, prompt: Messages, transcript: Messages, is_closed: bool) -> list[int]:
+        """The template's tokens from the transcript's last turn to the next. The model may have closed that turn."""
         history = list(self._history(transcript))
-        end = 1 + max(index for index, message in enumerate(history) if message["role"] == "assistant")
-        # Where the replies begin is where the text changes with them. No mark is safe from what the model may write.
-        others = [reply | {"content": CUT} for reply in history[end:]]
         text = self._render([*prompt, *history])
-        replies_at = len(os.path.commonprefix([text, self._render([*prompt, *history[:end], *others])]))
-        parts = text[text.rindex(self.closing, 0, replies_at) :].split(CUT)
-        return [token for part in parts for token in self.tokenizer.encode(part, add_special_tokens=False)]
+        if history[-1]["role"] == "user":
+            gap = text.rpartition(TURN_END)[2]
+            is_closed = is_closed and bool(self.closing_before_user)
+            gap = gap[gap.index(self.closing_before_user) :] if is_closed else gap
+        else:  # Where results begin is where the text changes with them. No mark is safe from a call's arguments.
+            end = 1 + max(index for index, message in enumerate(history) if message["role"] == "assistant")
+            others = [reply | {"content": CUT} for reply in history[end:]]
+            results_at = len(os.path.commonprefix([text, self._render([*prompt, *history[:end], *others])]))
+            gap = text[text.rindex(self.closing, 0, results_at) :]
+        tokens = [token for part in gap.split(CUT) for token in self.tokenizer.encode(part, add_special_tokens=False)]
+        return tokens[1:] if is_closed else tokens
 
     def _history(self, transcript: Messages) -> Iterator[dict[str, Any]]:
         """For the template: each call with an id, which its result names, and a stand-in for a malformed one.
@@ -126,6 +157,10 @@ class Dialect:
         turns = [index for index, message in enumerate(transcript) if message["role"] == "assistant"]
         count = 0
         for start, end in zip(turns, [*turns[1:], len(transcript)]):
+            if transcript[start + 1]["role"] == "user":
+                yield {"role": "assistant", "content": TURN_END}
+                yield {"role": "user", "content": self._as_text(transcript[start + 1]["content"])}
+                continue
             calls, results = [], []
             made: list[dict[str, Any]] = transcript[start].get("tool_calls") or [{}]
             for call, result in zip(made, transcript[start + 1 : end]):
@@ -148,7 +183,7 @@ class Dialect:
     def _parse(self, turn: str) -> dict[str, Any]:
         return self.tokenizer.parse_response(turn + self.closing, self.response_template, prefix="", tools=self.schemas)
 
-    def _try_call(self, function: dict[str, Any], ends: set[Any]) -> tuple[str, str | None, str]:
+    def _try_call(self, function: dict[str, Any]) -> tuple[str, str | None, str]:
         """The prompt, the turn with which the model would make this call, and the token that closes that turn."""
         opening = self._render(self.question)
         if opening == self._render(self.question, tools=self.schemas * 2):  # some templates fail without any
@@ -162,7 +197,7 @@ class Dialect:
         if "a result" not in after:
             raise UserError("does not show tools' results")
         gap = after.partition("a result")[0]
-        closings = [token for token in (decode(self.tokenizer, [id]) for id in ends) if token in gap]
+        closings = [token for token in self.ends if token in gap]
         if not closings:
             raise UserError(f"has no EOS token in {gap!r}, between a call and its result, so the model would not stop")
         closing = min(closings, key=gap.index)

@@ -1,4 +1,4 @@
-"""What becomes of a turn that an engine has finished: its tools are called, or its sample is scored."""
+"""What becomes of a turn that an engine has finished: tools or --env reply to it, or its sample is scored."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -26,8 +26,8 @@ class Environment:
         self.tokenizer = tokenizer
         self.eos_ids = eos_ids
         self.post = post
-        self.turns = Turns(config, tokenizer, eos_ids, post) if config.tools else None
-        self.schemas = self.turns.schemas if self.turns else None  # the prompts are rendered with them
+        self.turns = Turns(config, tokenizer, eos_ids, post) if config.has_turns else None
+        self.schemas = self.turns.schemas if self.turns and config.tools else None  # the prompts are rendered with them
         self.pools = [self.turns.pool] if self.turns else []
 
     def start(self, data: Data) -> None:
@@ -37,7 +37,7 @@ class Environment:
             if self.turns:
                 self.turns.check(data.columns)
                 say(self.turns.describe())
-            self.scorer = Scorer(self.config, data.rewards, self.post)
+            self.scorer = Scorer(self.config, data.rewards, self.post, beside=self.files)
             self.pools.append(self.scorer.pool)
             self.scorer.check(data.columns)
         except UserError:
@@ -50,7 +50,7 @@ class Environment:
         return sorted({file for pool in self.pools for file in pool.imported.users_files})
 
     def take_turn(self, sample: Sample, group: Group) -> bool:
-        """Whether the turn has calls. If so, the sample is posted once it has their results."""
+        """Whether tools or --env are asked about the turn. If so, the sample is posted once they have answered."""
         return self.turns is not None and self.turns.take(sample, group)
 
     def score(self, sample: Sample, group: Group, step: int, last_step: int, cursor: int) -> None:

@@ -6,7 +6,8 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
@@ -24,6 +25,7 @@ from nanogrpo.rewards import BUILT_IN, math_reward
 
 # What each convention passes whatever the row holds.
 OURS = {"response", "last_turn", "prompt", "finished", "response_tokens", "max_new_tokens"}
+OF_EPISODE = {"messages", "state"}
 TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 VERL = {"data_source", "solution_str", "ground_truth", "extra_info"}
 
@@ -79,13 +81,14 @@ def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
     return thing, [(fold(key), value) for key, value in zip(rest[::2], rest[1::2])]
 
 
-def load_rewards(specs: dict[str, tuple[str, ...]]) -> dict[str, list[Reward]]:
-    """The functions of each source, each under a name of its own."""
+def load_rewards(specs: dict[str, tuple[str, ...]], folders: Iterable[str] = ()) -> dict[str, list[Reward]]:
+    """The functions of each source, each under a name of its own. Modules in `folders` can be imported afterwards."""
     rewards: dict[str, list[Reward]] = {source: [] for source in specs}
     with hiding_secrets([spec for some in specs.values() for spec in some]) as secrets:
         for source, some in specs.items():
             for spec in some:
                 rewards[source].append(_load(spec, [other.name for other in rewards[source]], secrets))
+    sys.path += folders
     return rewards
 
 
@@ -119,7 +122,7 @@ def _may_be_factory(reward: Reward) -> bool:
     """A class, or a function that takes nothing of a response and that has settings or defines a function."""
     if inspect.isclass(reward.function):
         return True
-    if reward.takes_any or (OURS | TRL | VERL).intersection(reward.parameters) or reward.columns_needed:
+    if reward.takes_any or (OURS | OF_EPISODE | TRL | VERL).intersection(reward.parameters) or reward.columns_needed:
         return False
     constants = getattr(getattr(reward.function, "__code__", None), "co_consts", ())
     return bool(reward.parameters) or any(map(inspect.iscode, constants))

@@ -1,6 +1,7 @@
 """From responses to scores. Most rewards get a response as soon as it ends, and those of TRL's kind a whole group."""
 
 import math
+import pickle
 import re
 import threading
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from nanogrpo.data.cells import question_of, unpacked
 from nanogrpo.data.chat import opened_thinking
 from nanogrpo.data.readers import fold, listing
 from nanogrpo.environment.pool import Errand, Pool
-from nanogrpo.environment.reward_specs import OURS, TRL, VERL, Reward, Signature, load_rewards, signatures
+from nanogrpo.environment.reward_specs import OF_EPISODE, OURS, TRL, VERL, Reward, Signature, load_rewards, signatures
 from nanogrpo.environment.secrets import redact
 from nanogrpo.environment.worker import UserCall, explain, outcomes
 from nanogrpo.errors import UserError
@@ -63,6 +65,17 @@ class Attempt:
     def last_turn(self) -> str:
         return self.transcript.last_turn if self.transcript else self.whole_response
 
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        """The response as messages."""
+        return self.transcript.messages if self.transcript else [{"role": "assistant", "content": self.whole_response}]
+
+    @property
+    def turn_lengths(self) -> NDArray:
+        """In drawn tokens."""
+        edges = np.flatnonzero(np.diff(self.loss_mask, prepend=False, append=False))
+        return edges[1::2] - edges[::2]
+
 
 @dataclass
 class Part:
@@ -72,13 +85,21 @@ class Part:
     error: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
+    per_token: NDArray[np.float32] | None = None  # of a dense reward, whose value is the sum of what it returned
 
 
 class Scorer:
     """Calls `post(sample id, score)` once for each `submit`, from a background thread."""
 
-    def __init__(self, config: "Config", specs: dict[str, tuple[str, ...]], post: Callable[[int, Any], None]) -> None:
-        """`specs` are the rewards of each source."""
+    def __init__(
+        self,
+        config: "Config",
+        specs: dict[str, tuple[str, ...]],
+        post: Callable[[int, Any], None],
+        beside: Sequence[Path] = (),
+    ) -> None:
+        """`specs` are the rewards of each source. The classes in a sample's state may come from the files `beside`."""
+        self._has_turns = config.has_turns
         self._timeout = config.reward_timeout
         self._post = post
         self._gathering: dict[int, dict[int, Attempt]] = defaultdict(dict)  # groups so far, by their first sample
@@ -86,7 +107,7 @@ class Scorer:
         self._adding = threading.Lock()
         # Each worker imports them itself, since a reward may set up a GPU or threads, which no fork survives.
         self.pool = Pool(
-            partial(load_rewards, specs),
+            partial(load_rewards, specs, {str(file.parent) for file in beside}),
             "the rewards",
             config.reward_workers,
             on_error=partial(post, 0),
@@ -98,13 +119,16 @@ class Scorer:
     def check(self, columns_by_source: dict[str, set[str]]) -> None:
         """Refuse a function with a required parameter that its source cannot supply."""
         for source, functions in self.functions.items():
-            columns = columns_by_source[source]
+            columns = columns_by_source[source] | {"messages"} | ({"state"} if self._has_turns else set())
             for function in functions:
                 if missing := sorted(name for name in function.columns_needed if fold(name) not in map(fold, columns)):
+                    fix = (
+                        f"Rename the parameter, give it a default, or add ,{missing[0]}=VALUE after the function's name"
+                    )
                     raise UserError(
                         f"the reward {function.name} needs {missing[0]!r}, which {source} cannot supply (it has: "
-                        f"{listing(sorted({*OURS, *columns}), most=40)}). Rename the parameter, give it a default, "
-                        f"or add ,{missing[0]}=VALUE after the function's name."
+                        f"{listing(sorted({*OURS, *columns}), most=40)}). "
+                        f"{'Only --tools and --env keep a state' if missing[0] == 'state' else fix}."
                     )
 
     def submit(self, id: int, attempt: Attempt, group: Sequence[int]) -> None:
@@ -135,7 +159,9 @@ class Scorer:
                 functions = self.functions[attempt.prompt.source]
                 self._parts[id] |= {name: parts[index] for name, parts in zip(names, reply)}
                 if len(self._parts[id]) == len(functions):
-                    self._post(id, add_up(functions, self._parts.pop(id)))
+                    score = add_up(functions, self._parts.pop(id))
+                    failure = attempt.transcript and attempt.transcript.error
+                    self._post(id, Score(None, error=failure) if failure else score)
 
     def _explain(self, failure: Exception, responses: int) -> str:
         if isinstance(failure, TimeoutError):  # output/guards.py knows a time-out by these words
@@ -163,6 +189,7 @@ def add_up(rewards: list[Signature], parts: dict[str, Part]) -> Score:
         correctness=values.get(judge, 0.0) if judge and not error else None,
         metrics={f"{name}/{key}": value for name, part in parts.items() for key, value in part.metrics.items()},
         extra={f"{name}/{key}": value for name, part in parts.items() for key, value in part.extra.items()},
+        per_token={name: part.per_token for name, part in parts.items() if part.per_token is not None},
     )
 
 
@@ -224,19 +251,23 @@ class RewardCall(UserCall):
             values = list(self.value) if is_trl and hasattr(self.value, "__len__") else [self.value]
             if is_trl and (len(values) != len(self.parts) or values[0] is self.value):
                 raise TypeError(f"expected a list with a reward for each completion, got {self.shown(self.value)}")
-            for part, value in zip(self.parts, values):
-                self.read_value(part, value)
+            for part, value, attempt in zip(self.parts, values, self.attempts):
+                self.read_value(part, value, attempt)
         except Exception as error:
             return self.failures(explain(error, self.reward.secrets))
         if self.on_text_rows and any(part.value is not None for part in self.parts):
             self.reward.has_taken.add(self.form)
         return self.parts
 
-    def read_value(self, part: Part, value: Any) -> None:
+    def read_value(self, part: Part, value: Any, attempt: Attempt) -> None:
         if isinstance(value, dict) and "score" in value:
             for key in value.keys() - {"score"}:
                 self.log(part, key, value[key])
             value = value["score"]
+        if isinstance(value, list | tuple) or (
+            getattr(value, "ndim", 0) == 1 and (len(value) > 1 or attempt.transcript)
+        ):
+            return self.read_dense(part, value, attempt)
         is_number = hasattr(value, "__float__") and not isinstance(value, str)
         if self.reward.convention is TRL and (value is None or (is_number and math.isnan(value))):
             return
@@ -246,6 +277,19 @@ class RewardCall(UserCall):
             advice = ". If it is a factory, put () after its name" if callable(value) else ""
             part.error = f"{self.reward.name} returned {self.shown(value)}, which is not a finite number{advice}"
 
+    def read_dense(self, part: Part, values: Any, attempt: Attempt) -> None:
+        """Each token of a turn gets the turn's number."""
+        lengths = attempt.turn_lengths
+        numbers = [float(one) if hasattr(one, "__float__") and not isinstance(one, str) else math.nan for one in values]
+        if len(numbers) not in (len(lengths), lengths.sum()):
+            wanted = f"one for each of {len(lengths)} turns, or for each of {lengths.sum()} drawn tokens"
+            part.error = f"{self.reward.name} returned {len(numbers)} numbers, and not {wanted}"
+        elif not all(abs(number) <= np.finfo(np.float32).max for number in numbers):
+            part.error = f"{self.reward.name} returned {self.shown(values)}, which are not all finite numbers"
+        else:
+            part.value = math.fsum(numbers)
+            part.per_token = np.array(numbers, np.float32).repeat(lengths if len(numbers) == len(lengths) else 1)
+
     def arguments(self) -> dict[str, Any]:
         reward = self.reward
         if reward.convention is TRL:
@@ -253,7 +297,7 @@ class RewardCall(UserCall):
         elif reward.convention is VERL:
             given = _verl_arguments(reward, self.attempts[0])
         else:
-            given = _row(reward, self.attempts[0].prompt) | _our_arguments(self.attempts[0])
+            given = _row(reward, self.attempts[0].prompt) | _our_arguments(reward, self.attempts[0])
         if reward.function in BUILT_IN.values():  # a tool's output earns no score, but it does fill the answer
             given |= {"response": given["last_turn"], "response_tokens": self.attempts[0].tokens}
         wanted = {name: value for name, value in given.items() if reward.takes_any or name in reward.parameters}
@@ -268,11 +312,10 @@ class RewardCall(UserCall):
             row["prompts"] = [{"role": "user", "content": row["prompts"]}]
         examples = []
         for attempt in self.attempts:
-            ours = _our_arguments(attempt)
-            text = attempt.whole_response
-            messages = attempt.transcript.messages if attempt.transcript else [{"role": "assistant", "content": text}]
-            completion = text if isinstance(row["prompts"], str) else messages
+            ours = _our_arguments(self.reward, attempt)
+            completion = attempt.whole_response if isinstance(row["prompts"], str) else attempt.turns
             example = {name: ours[name] for name in OURS.intersection(self.reward.parameters)} | row
+            example |= {name: ours[name] for name in OF_EPISODE.intersection(ours)}
             examples.append(example | {"completions": completion, "completion_ids": ours["response_tokens"].tolist()})
         batch: dict[str, Any] = {name: [example[name] for example in examples] for name in examples[0]}
         hooks = {"log_metric": self.log_metric, "log_extra": self.log_extra}
@@ -315,8 +358,19 @@ def _row(reward: Reward, prompt: Prompt) -> dict[str, Any]:
     return row | {name: folded[name] for name in reward.parameters if name in folded and name not in row}
 
 
-def _our_arguments(attempt: Attempt) -> dict[str, Any]:
-    return {
+def _of_episode(reward: Reward, attempt: Attempt) -> dict[str, Any]:
+    """Only for a function that names them. In a run of single turns, a column of such a name goes first."""
+    transcript = attempt.transcript
+    given: dict[str, Any] = {}
+    if "messages" in reward.parameters and (transcript or "messages" not in map(fold, attempt.prompt.row)):
+        given["messages"] = attempt.prompt.messages + attempt.turns
+    if "state" in reward.parameters and transcript:
+        given["state"] = pickle.loads(transcript.state) if transcript.state else {}
+    return given
+
+
+def _our_arguments(reward: Reward, attempt: Attempt) -> dict[str, Any]:
+    return _of_episode(reward, attempt) | {
         "response": attempt.whole_response,
         "last_turn": attempt.last_turn,
         "prompt": question_of(attempt.prompt.row.get("prompt", attempt.prompt.text)),
@@ -333,9 +387,11 @@ def _verl_arguments(reward: Reward, attempt: Attempt) -> dict[str, Any]:
     model = unpacked(row.get("reward_model"))
     extra_info = unpacked(row.get("extra_info")) or {}
     if isinstance(extra_info, dict):  # verl counts the prompt as a turn
-        answers = sum(turn["role"] == "assistant" for turn in attempt.transcript.messages) if attempt.transcript else 1
+        answers = sum(turn["role"] == "assistant" for turn in attempt.turns)
         extra_info = extra_info | {"num_turns": 2 * answers, "rollout_reward_scores": {}}
-    return {name: value for name, value in (row | _our_arguments(attempt)).items() if name in reward.parameters} | {
+    return {
+        name: value for name, value in (row | _our_arguments(reward, attempt)).items() if name in reward.parameters
+    } | {
         "data_source": row.get("data_source", prompt.source),
         "solution_str": attempt.whole_response,
         "ground_truth": model.get("ground_truth", prompt.answer) if isinstance(model, dict) else prompt.answer,

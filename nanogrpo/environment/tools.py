@@ -1,4 +1,4 @@
-"""--tools, in a worker: the user's functions are described for the model, and called with what it asks."""
+"""--tools and --env, in a worker: the user's functions are described, and called for a turn of the model's."""
 
 import inspect
 import json
@@ -11,32 +11,37 @@ import numpy as np
 
 from nanogrpo.environment.secrets import hiding_secrets, without_secrets
 from nanogrpo.environment.worker import UserCall, explain, find_function, outcomes
-from nanogrpo.errors import UserError
+from nanogrpo.errors import EndEpisode, UserError
 
 Tools = dict[str, Callable[..., Any]]  # by name
+ENV = "--env"  # the environment's name among them
 
 
 class Described(NamedTuple):
-    """A tool. The model gives the parameters that its docstring describes, and we give the others."""
+    """The model gives the parameters that a tool's docstring describes, and we give the others."""
 
-    schema: dict[str, Any]
+    schema: dict[str, Any]  # the environment's is empty
     ours: dict[str, bool]  # by name, whether it is required
+    takes_any: bool = False  # the environment has **kwargs
 
 
 class ToolResult(NamedTuple):
-    text: str  # for the model
+    text: str  # for the model, unless it ends the episode
     outcome: str = "ok"  # or "malformed", "error" or "time-out"
     state: bytes | None = None  # pickled, since only the workers know the classes in it
+    ends_episode: bool = False
 
 
-def load_tools(specs: tuple[str, ...]) -> Tools:
+def load_tools(specs: tuple[str, ...], env: str | None = None) -> Tools:
     tools: Tools = {}
-    with hiding_secrets(specs):
-        for spec in specs:
-            place, _, name = spec.rpartition(":")
-            if not place or not name.isidentifier() or name in tools or without_secrets(spec) != spec:
-                raise UserError(f"--tools takes file.py:function or module:function, each name once, and not {spec}.")
-            tools[name] = find_function(place, name)
+    flagged = [("--tools", spec) for spec in specs] + ([(ENV, env)] if env else [])
+    with hiding_secrets([spec for _, spec in flagged]):
+        for flag, spec in flagged:
+            place, _, function = spec.rpartition(":")
+            name = ENV if flag == ENV else function
+            if not place or not function.isidentifier() or name in tools or without_secrets(spec) != spec:
+                raise UserError(f"{flag} takes file.py:function or module:function, each name once, and not {spec}.")
+            tools[name] = find_function(place, function)
     return tools
 
 
@@ -44,10 +49,18 @@ def describe_tools(tools: Tools) -> dict[str, Described] | UserError:
     described = {}
     for name, function in tools.items():
         try:
-            described[name] = _describe(name, function)
+            described[name] = _describe_env(function) if name == ENV else _describe(name, function)
         except Exception as error:
             return UserError(f"the tool {name} needs type hints and a docstring with an Args: section. {error}")
     return described
+
+
+def _describe_env(function: Callable[..., Any]) -> Described:
+    every = inspect.signature(function).parameters.values()
+    named = {
+        one.name: one.default is one.empty for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+    }
+    return Described({}, named, takes_any=any(one.kind is one.VAR_KEYWORD for one in every))
 
 
 def _describe(name: str, function: Callable[..., Any]) -> Described:
@@ -75,7 +88,8 @@ def _describe(name: str, function: Callable[..., Any]) -> Described:
 
 def call_tool(name: str, arguments: dict[str, Any], most_chars: int, tools: Tools) -> Any:
     """Gives a list of one ToolResult."""
-    return outcomes([CallOfTool(tools[name], arguments, most_chars)])
+    kind = CallOfEnv if name == ENV else CallOfTool
+    return outcomes([kind(tools[name], arguments, most_chars)])
 
 
 class CallOfTool(UserCall):
@@ -95,15 +109,25 @@ class CallOfTool(UserCall):
     def fail(self, error: BaseException) -> None:
         self.error = error
 
+    def result(self) -> ToolResult:
+        return ToolResult(cut_to(_as_text(self.value), self.most_chars))
+
     def outcome(self) -> ToolResult:
-        if self.error is None:
+        if self.error is None or isinstance(self.error, EndEpisode):
             try:
-                state = pickle.dumps(self.arguments["state"]) if self.keeps_state else None
-                return ToolResult(cut_to(_as_text(self.value), self.most_chars), state=state)
+                result = ToolResult(str(self.error), ends_episode=True) if self.error else self.result()
+                return result._replace(state=pickle.dumps(self.arguments["state"]) if self.keeps_state else None)
             except Exception as error:
                 self.error = error
         outcome = "time-out" if isinstance(self.error, TimeoutError) else "error"
         return ToolResult(cut_to(f"Error: {explain(self.error)}", self.most_chars), outcome)
+
+
+class CallOfEnv(CallOfTool):
+    def result(self) -> ToolResult:
+        if not isinstance(self.value, str | None):
+            raise TypeError(f"it returned a {type(self.value).__name__}, and not the user's message or None")
+        return ToolResult(str(self.value or "").encode(errors="replace").decode(), ends_episode=self.value is None)
 
 
 def _as_text(value: Any) -> str:

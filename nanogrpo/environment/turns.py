@@ -1,4 +1,4 @@
-"""Between two of the model's turns its calls are run, and the replies are added to the sample as tokens.
+"""Between two of the model's turns its tools are called, or else --env is, and the replies are added as tokens.
 
 What the model drew is decoded only to be read. Its tokens stay as they are.
 """
@@ -18,10 +18,14 @@ from nanogrpo.data.chat import decode, opened_thinking, text_of
 from nanogrpo.data.readers import fold
 from nanogrpo.environment.dialect import Dialect, result_of
 from nanogrpo.environment.pool import Errand, Pool
-from nanogrpo.environment.tools import Described, ToolResult, call_tool, cut_to, describe_tools, load_tools
+from nanogrpo.environment.tools import ENV, Described, ToolResult, call_tool, cut_to, describe_tools, load_tools
 from nanogrpo.errors import UserError
 from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Prompt, Sample, ToolCall, Transcript
+
+# Beside a row's columns.
+OFFERED = ("state", "prompt")
+OFFERED_TO_ENV = ("messages", "last_turn")
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class Turn:
     prompt: Prompt
     transcript: Transcript
     calls: list[dict[str, Any]]
+    may_go_on: bool  # it is within --max-turns and --max-new-tokens
     results: dict[int, tuple[ToolResult, float]] = field(default_factory=dict)  # by call, with the seconds it took
     queued: deque[int] = field(default_factory=deque)  # calls that share the state, and so run in their order
 
@@ -46,10 +51,16 @@ class Turns:
         self.post = post
         self.failures = 0
         self.lock = threading.RLock()
-        load = partial(load_tools, config.tools)
-        self.pool = Pool(load, "the tools", config.tool_workers, on_error=partial(post, 0), imports_once=True)
+        load = partial(load_tools, config.tools, config.env)
+        self.pool = Pool(
+            load,
+            "the tools" if config.tools else ENV,
+            config.tool_workers,
+            on_error=partial(post, 0),
+            imports_once=True,
+        )
         self.tools: dict[str, Described] = self.pool.ask(describe_tools)
-        self.schemas = [tool.schema for tool in self.tools.values()]
+        self.schemas = [tool.schema for tool in self.tools.values() if tool.schema]
         try:
             self.dialect = Dialect(tokenizer, config, self.schemas, eos_ids)
         except UserError:
@@ -60,15 +71,19 @@ class Turns:
         for source, columns in columns_by_source.items():
             for name, tool in self.tools.items():
                 needed = {fold(one) for one, is_required in tool.ours.items() if is_required}
-                if missing := needed - {"state", "prompt", *map(fold, columns)}:
-                    raise UserError(
-                        f"the tool {name} needs {min(missing)!r}, which is no column of {source}. "
-                        "If the model is to give it, describe it under Args: in the docstring."
-                    )
+                if missing := needed - {*OFFERED, *(OFFERED_TO_ENV if name == ENV else ()), *map(fold, columns)}:
+                    who = f"{ENV} {self.config.env}" if name == ENV else f"the tool {name}"
+                    fix = "If the model is to give it, describe it under Args: in the docstring"
+                    if name == ENV:
+                        fix = f"It may also ask for {', '.join(OFFERED + OFFERED_TO_ENV)}"
+                    raise UserError(f"{who} needs {min(missing)!r}, which is no column of {source}. {fix}.")
 
     def describe(self) -> str:
         lines = []
         for name, tool in self.tools.items():
+            if name == ENV:
+                lines.append(f"environment {self.config.env}: it replies to up to {self.config.max_turns} turns")
+                continue
             theirs = ", ".join(tool.schema["function"]["parameters"]["properties"]) or "nothing"
             ours = f"; hidden from it, and taken from the row or the run: {', '.join(tool.ours)}" if tool.ours else ""
             lines.append(f"tool {name}: the model gives {theirs}{ours}")
@@ -81,9 +96,12 @@ class Turns:
         transcript = group.transcripts.setdefault(sample.id, Transcript())
         calls, faults = self._read(sample, group.prompt, transcript)
         has_room = sample.response_length < sample.decoding.max_new_tokens
-        if not (calls and sample.finished and has_room and len(sample.inserted) < self.config.max_turns):
+        turn = Turn(sample, group.prompt, transcript, calls, has_room and len(sample.inserted) < self.config.max_turns)
+        if sample.finished and not calls and self.config.env:  # also after the last turn, so that `state` has it
+            self._submit(ENV, {}, turn, partial(self._take_reply, turn))
+            return True
+        if not (sample.finished and calls and turn.may_go_on):
             return False
-        turn = Turn(sample, group.prompt, transcript, calls)
         with self.lock:
             for index, (call, fault) in enumerate(zip(calls, faults)):
                 if fault:
@@ -117,26 +135,43 @@ class Turns:
 
     def _call(self, turn: Turn, index: int) -> None:
         function = turn.calls[index]["function"]
+        self._submit(function["name"], function.get("arguments", {}), turn, partial(self._take_result, turn, index))
+
+    def _submit(self, name: str, given: dict[str, Any], turn: Turn, on_reply: Callable[[Any, float], None]) -> None:
+        """`given` are the model's arguments."""
         prompt = turn.prompt
         offered = {fold(column): value for column, value in prompt.row.items()}
         offered |= {"prompt": question_of(prompt.row.get("prompt", prompt.text)), "state": turn.transcript.state}
         offered |= {} if prompt.answer is None else {"answer": prompt.answer}
-        wanted = self.tools[function["name"]].ours
+        if name == ENV:
+            offered |= {"messages": prompt.messages + turn.transcript.messages, "last_turn": turn.transcript.last_turn}
+        tool = self.tools[name]
         ours = {
-            one: offered.get(fold(one)) for one, is_required in wanted.items() if is_required or fold(one) in offered
+            one: offered.get(fold(one)) for one, is_required in tool.ours.items() if is_required or fold(one) in offered
         }
-        call = partial(call_tool, function["name"], function.get("arguments", {}) | ours, self.config.tool_output_chars)
-        self.pool.submit(Errand(call, self.config.tool_timeout, partial(self._take_result, turn, index)))
+        arguments = (offered if tool.takes_any else given) | ours
+        call = partial(call_tool, name, arguments, self.config.tool_output_chars)
+        self.pool.submit(Errand(call, self.config.tool_timeout, on_reply))
+
+    def _as_result(self, reply: Any) -> ToolResult:
+        if isinstance(reply, TimeoutError):
+            return ToolResult(f"Error: the call took longer than {self.config.tool_timeout:g} seconds.", "time-out")
+        return ToolResult("Error: the tool crashed.", "error") if isinstance(reply, Exception) else reply[0]
+
+    def _take_reply(self, turn: Turn, reply: Any, seconds: float) -> None:
+        """The environment's. If it has failed, so has the sample's score, and the model is not told."""
+        result = self._as_result(reply)
+        turn.transcript.state = turn.transcript.state if result.state is None else result.state
+        if result.outcome != "ok":
+            cause = "its worker died" if isinstance(reply, ChildProcessError) else result.text.removeprefix("Error: ")
+            turn.transcript.error = f"{ENV} {self.config.env} failed: {cause}"
+        if turn.transcript.error or result.ends_episode or not turn.may_go_on:
+            self.post(turn.sample.id, turn.sample)
+        else:
+            self._reply(turn, [{"role": "user", "content": result.text}])
 
     def _take_result(self, turn: Turn, index: int, reply: Any, seconds: float) -> None:
-        match reply:
-            case TimeoutError():
-                limit = self.config.tool_timeout
-                result = ToolResult(f"Error: the call took longer than {limit:g} seconds.", "time-out")
-            case Exception():
-                result = ToolResult("Error: the tool crashed.", "error")
-            case _:
-                [result] = reply
+        result = self._as_result(reply)
         with self.lock:
             turn.results[index] = result, seconds
             if result.outcome in ("error", "time-out"):
@@ -144,9 +179,16 @@ class Turns:
             if turn.queued and turn.queued[0] == index:
                 turn.queued.popleft()
                 turn.transcript.state = turn.transcript.state if result.state is None else result.state
+                while result.ends_episode and turn.queued:  # these must not change the state that it ended with
+                    turn.results[turn.queued.popleft()] = ToolResult("Not run: the episode had ended."), 0.0
                 if turn.queued:
                     self._call(turn, turn.queued[0])
-            if len(turn.results) == len(turn.calls):
+            if len(turn.results) < len(turn.calls):
+                return
+            if any(one.ends_episode for one, _ in turn.results.values()):
+                turn.transcript.messages += self._record_results(turn)
+                self.post(turn.sample.id, turn.sample)
+            else:
                 self._reply(turn, self._record_results(turn))
 
     def _warn(self, name: str, result: ToolResult) -> None:
@@ -166,13 +208,12 @@ class Turns:
         """Post the sample with these messages after its turn. It may have no room left to go on."""
         sample = turn.sample
         turn.transcript.messages += messages
+        is_closed = sample.response_tokens[-1] in self.eos_ids  # by the model itself, and not by a stop string
         try:
-            tokens = self.dialect.between_turns(turn.prompt.messages, turn.transcript.messages)
+            tokens = self.dialect.between_turns(turn.prompt.messages, turn.transcript.messages, is_closed)
         except Exception as error:  # a template is a program, and may raise anything
-            fault = f"{turn.prompt.id}: the chat template fails on this prompt's tool calls ({error})."
+            fault = f"{turn.prompt.id}: the chat template fails on this prompt's turns ({error})."
             return self.post(sample.id, UserError(f"{fault} Check the row's roles, or pass another --chat-template."))
-        if sample.response_tokens[-1] in self.eos_ids:  # the model has closed its turn itself, and no stop string
-            tokens = tokens[1:]
         added = np.array(tokens[: sample.decoding.max_new_tokens - sample.response_length], np.int32)
         longer = replace(
             sample,

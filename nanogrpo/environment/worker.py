@@ -20,6 +20,7 @@ import sys
 import threading
 import time
 import traceback
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import cache
@@ -296,7 +297,7 @@ def _importable_name(top: Path) -> str:
     found = None if "." in name or name == "__main__" else importlib.util.find_spec(name)
     if found and str(top) in [found.origin, *(found.submodule_search_locations or [])]:
         return name
-    name = f"users_file_{len(sys.modules)}"
+    name = f"users_file_{zlib.crc32(os.fsencode(top))}"  # the same in every worker, so that a pickle can name it
     file = top / "__init__.py" if top.is_dir() else top
     spec: Any = ModuleSpec(name, None, is_package=True)
     if top.is_dir() and not file.exists():

@@ -12,6 +12,7 @@ from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Score
 
 GAP_LIMIT_NATS = 0.5
+FAR_RATIO_SHARE = 0.05
 SKIPPED_STEPS_LIMIT = 3
 # A source's rewards are taken to be broken after failures in this many groups, or time-outs, and no score.
 UNSCORED_GROUPS_LIMIT = 16
@@ -30,11 +31,8 @@ def warn_of_settings(config: Config) -> None:
     def changed(*names: str) -> bool:
         return any(getattr(config, name) != getattr(default, name) for name in names)
 
-    if config.truncates_sampling and not config.replay:
-        say(
-            "warning: under --top-p or --top-k the sampler's log-probs are renormalized and the trainer's are not. "
-            "The importance weight of a fresh token is then the share of probability kept, not 1."
-        )
+    if config.training_top_k != config.top_k and not config.replay:
+        say(f"sampling with --top-k {config.training_top_k}, since the trainer is told which tokens were kept")
     clips_against_old = config.loss in ("grpo", "gspo")
     if clips_against_old and config.minibatches == 1 and changed("clip_low", "clip_high", "dual_clip"):
         say("warning: with one minibatch the ratio is 1, so the clips do nothing. Raise --minibatches.")
@@ -56,7 +54,7 @@ class Failures:
 class Guards:
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.steps = self.skipped_in_a_row = 0
+        self.steps = self.skipped_in_a_row = self.drifting_steps = 0
         self.dropped_in_a_row: Counter[str | None] = Counter()
         self.errors = 0
         self.last_error: str | None = None
@@ -80,7 +78,7 @@ class Guards:
             failures.time_outs.add(min(group.samples) if score.error.endswith("for each response") else id)
         is_broken = len(failures.groups) >= UNSCORED_GROUPS_LIMIT or len(failures.time_outs) >= TIME_OUTS_LIMIT
         if is_broken and source not in self.has_scored:
-            raise UserError(f"no response to {source} could be scored. Fix the reward, which says: {score.error}")
+            raise UserError(f"no response to {source} could be scored. {_fix(score.error)}")
         if len(failures.groups) >= UNSCORED_GROUPS_LIMIT and time.monotonic() - failures.since > OUTAGE_SECONDS:
             raise UserError(f"no response to {source} has been scored for {OUTAGE_SECONDS} s. The last: {score.error}")
 
@@ -129,7 +127,7 @@ class Guards:
             if kind == "reward":
                 found = (
                     f"{share:.0%} of the groups of {name} were dropped because a reward failed, so the model never "
-                    f"learns from such answers. Fix the reward, which says: {self.last_error}"
+                    f"learns from such answers. {_fix(self.last_error)}"
                 )
             raise UserError(f"{found}. It has been so for {LASTING_STEPS} steps. To go on all the same, pass --force.")
 
@@ -137,9 +135,7 @@ class Guards:
         count = self.dropped_in_a_row.total()
         outcome = self.dropped_in_a_row.most_common(1)[0][0]
         if outcome == "failed":
-            return UserError(
-                f"{count} groups in a row gave nothing to train on. Fix the reward, which says: {self.last_error}"
-            )
+            return UserError(f"{count} groups in a row gave nothing to train on. {_fix(self.last_error)}")
         group = self.last_dropped
         id, sample = next(iter(group.samples.items()))
         why = "were flat: every answer got the same reward" if outcome == "flat" else "lay outside --pass-rate"
@@ -159,13 +155,20 @@ class Guards:
         gap = stats["logprob_gap"]
         if not gap <= GAP_LIMIT_NATS and not self.config.replay:
             finding = f"at step {step} the trainer's and the sampler's log-probs differ by {gap:.2f} nats on average"
-            if self.steps == 1 and not self.config.truncates_sampling:
+            if self.steps == 1:
                 raise UserError(
                     f"{finding}, though they should hold the same weights. The weight sync or a kernel is broken. "
                     f"{'Try without fp8, which adds to the gap. ' if _may_use_fp8(self.config) else ''}"
                     "Run `pytest -m gpu` to find which, or try --engine transformers."
                 )
             say(f"warning: {finding}. Lower --max-staleness or --lr.")
+        elif stats["far_ratio_share"] > FAR_RATIO_SHARE and not self.config.replay:
+            self.drifting_steps += 1
+            if self.drifting_steps.bit_count() == 1:  # the 1st, 2nd, 4th and so on
+                say(
+                    f"warning: at step {step}, {stats['far_ratio_share']:.0%} of the tokens are over twice or under "
+                    "half as likely to the trainer as to the sampler. Lower --max-staleness or --lr."
+                )
         if self.skipped_in_a_row >= SKIPPED_STEPS_LIMIT:
             raise UserError(
                 f"the gradient was not finite in {self.skipped_in_a_row} steps in a row, up to step {step}. "
@@ -173,6 +176,10 @@ class Guards:
             )
         if self.skipped_in_a_row:
             say(f"warning: the gradient of step {step} was not finite, so it was skipped.")
+
+
+def _fix(error: str | None) -> str:
+    return f"Fix the {'environment' if str(error).startswith('--env ') else 'reward'}, which says: {error}"
 
 
 def _may_use_fp8(config: Config) -> bool:

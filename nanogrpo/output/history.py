@@ -20,7 +20,7 @@ SOURCE_ROOT = Path(__file__).parents[2]
 NO_CHANGE = ("out", "fresh", "plan", "debug")  # these choose the run or how to watch it, and do not change it
 SET_BY_DEBUG = ("reward_workers", "reward_timeout", "stall_timeout")
 
-MAY_HOLD_SECRETS = ("data", "eval_data", "reward", "tools", "engine_args")
+MAY_HOLD_SECRETS = ("data", "eval_data", "reward", "tools", "env", "engine_args")
 MOST_SOURCE_FILES_NAMED = 5
 
 Entry = dict[str, Any]  # one start

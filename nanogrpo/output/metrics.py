@@ -40,6 +40,7 @@ class Means:
 
     def add_calls(self, prefix: str, group: Group) -> None:
         for transcript in group.transcripts.values():
+            self.add(f"{prefix}turns", [sum(message["role"] == "assistant" for message in transcript.messages)])
             self.add(f"{prefix}tool_calls", [len(transcript.calls)])
             for call in transcript.calls:
                 for outcome in "malformed", "error", "time-out":

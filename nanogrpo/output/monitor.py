@@ -12,6 +12,7 @@ from typing import Any
 
 from nanogrpo.checkpoint import checkpoint_steps, write_atomically
 from nanogrpo.config import Config
+from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
@@ -39,7 +40,9 @@ class Monitor:
         functions: dict[str, list[str]],
         unsampled: dict[str, int],
         on_error: Callable[[Exception], None],
+        flat_prompts: FlatPrompts | None = None,
     ) -> None:
+        self.flat_prompts = flat_prompts
         self.config = config
         self.plan = plan
         self.scheduler = scheduler
@@ -124,6 +127,8 @@ class Monitor:
     def add_sampled(self, group: Group) -> None:
         self.sampled.add_group(group, self.config.pilot_samples)
         self.outcomes[group.outcome] += 1
+        if self.flat_prompts:
+            self.flat_prompts.scored(group)
         self.examples[group.outcome] = group
         if self.guard(self.guards.check_group, group) and not self.is_mastered:
             if not self.step:
@@ -169,6 +174,10 @@ class Monitor:
         sampled = self.sampled.result()
         line = {"step": step, **metrics.of_batch(step, groups), **stats, **sampled}
         line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.peak_flops)
+        if self.flat_prompts:
+            news = self.flat_prompts.take_news()
+            self.record(self.flat_prompts.store, news)
+            line["skipped_prompts"] = sum(event["outcome"] == "skipped" for event in news)
         self.step = step
         self.pending = line
         self.recent_lines.append(line)
@@ -308,9 +317,11 @@ def _summarize(line: dict[str, Any]) -> str:
         "sampled_response_length": "length {:.0f}",
         "sampled_cut_off_share": "cut off {:.0%}",
         "dropped_group_share": "dropped {:.0%}",
+        "turns": "turns {:.1f}",
         "tool_calls": "calls {:.1f}",
         "entropy": "entropy {:.2f}",
         "kl": "kl {:.1e}",
+        "teacher_kl": "teacher kl {:.3f}",
         "grad_norm": "grad {:.3g}",
         "logprob_gap": "gap {:.1e}",
         "max_staleness": "stale {}",

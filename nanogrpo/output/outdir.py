@@ -47,7 +47,7 @@ EXPERIMENT_FLAGS -= {
 RUN_FILES = """
     adapter adapter.partial adapter.old-* model model.partial model.old-* checkpoints metrics.jsonl rollouts.jsonl
     eval_rollouts.jsonl responses.txt superseded timeline.json report.png profile-rank*.json
-    history.jsonl tensorboard wandb config.json
+    flat_prompts.jsonl history.jsonl tensorboard wandb config.json
 """.split()
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
+from transformers import PreTrainedConfig
 
 from nanogrpo.errors import UserError, printable
-from nanogrpo.sample import Decoding, Group, Prompt, Sample, Score
+from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Group, Prompt, Sample, Score
 
 ARRAYS = ("prompt_tokens", "response_tokens", "logprobs")
 
@@ -24,7 +26,7 @@ def append(path: Path, step: int, group: Group) -> None:
             if per_token := record.pop("per_token"):
                 arrays["per_token"] = {name: np.ascontiguousarray(array) for name, array in per_token.items()}
             numbers = orjson.dumps(arrays, option=orjson.OPT_SERIALIZE_NUMPY)
-            file.write(json.dumps(record)[:-1].encode() + b", " + numbers[1:] + b"\n")
+            file.write(json.dumps(record, default=str)[:-1].encode() + b", " + numbers[1:] + b"\n")
 
 
 def append_text(path: Path, step: int, groups: list[Group]) -> None:
@@ -61,6 +63,7 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
             "group": min(group.samples),  # tells two groups apart when a small data set repeats within a step
             "version": sample.version,
             **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
+            **({"messages": group.prompt.messages + turns.messages} if (turns := group.transcripts.get(id)) else {}),
             **({"reward_parts": group.scores[id].parts} if group.scores[id].parts else {}),
             **({"reward_logs": logs} if (logs := group.scores[id].metrics | group.scores[id].extra) else {}),
         }
@@ -75,29 +78,42 @@ def _runs_of_zeros(mask: list[int], length: int) -> tuple[tuple[int, int], ...]:
     return tuple(zip(edges[::2], edges[1::2]))
 
 
+def _check_like_the_others(sample: Sample, shapes: dict[str, Any]) -> None:
+    """A sample that lacks an array gets zeros, which for an engine's arrays would be wrong."""
+    own = {KEPT_TOKENS: None, ROUTES: None} | {name: array.shape[1:] for name, array in sample.per_token.items()}
+    for name, shape in own.items():
+        if shapes.setdefault(name, shape) != shape:
+            raise ValueError(f"per_token's {name!r} differs in shape from that of its step's other samples")
+
+
 class RolloutFile:
     """Checked whole when opened, then read a step at a time. Lines in a row with the same `step` are one batch."""
 
-    def __init__(self, path: str, vocab_size: int, context: int) -> None:
+    def __init__(self, path: str, model: PreTrainedConfig, context: int) -> None:
         self.path = Path(path)
-        self.vocab_size = vocab_size
+        self.model = model
+        self.vocab_size = model.vocab_size
         self.context = context
         self.offsets: list[int] = []  # where each batch starts, and where the last ends
         digest = hashlib.sha256()
         offset = 0
         step = None
+        shapes: dict[str, Any] = {}  # of the step's arrays
         if not self.path.is_file():
             raise UserError(f"--replay {path} is not a file. Name a rollouts.jsonl from --save-rollouts or rollout.py.")
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    record = self.parse(line)[0] if line.strip() else None
+                    record, sample = self.parse(line) if line.strip() else ({}, None)
+                    if sample and record["reward"] is not None:
+                        if not self.offsets or record["step"] != step:
+                            self.offsets.append(offset)
+                            step = record["step"]
+                            shapes = {}
+                        _check_like_the_others(sample, shapes)
                 except (ValueError, TypeError, KeyError, OverflowError) as error:
                     cause = f"it has no {error}" if isinstance(error, KeyError) else error
                     raise UserError(f"{path}, line {number}, is not a rollout of this model: {cause}.") from error
-                if record and record["reward"] is not None and (not self.offsets or record["step"] != step):
-                    self.offsets.append(offset)
-                    step = record["step"]
                 digest.update(line)
                 offset += len(line)
         if not self.offsets:
@@ -138,8 +154,21 @@ class RolloutFile:
             array = np.array(rows)
             if array.shape[:1] != (sample.drawn_length,):
                 raise ValueError(f"per_token's {name!r} must have a row for each token that the model drew")
-            sample.per_token[name] = array if array.dtype.kind in "bi" else array.astype(np.float32)
+            sample.per_token[name] = self.typed(name, array)
         return record, sample
+
+    def typed(self, name: str, array: NDArray) -> NDArray:
+        if name == KEPT_TOKENS:
+            if array.ndim != 2 or array.dtype.kind != "i" or not -1 <= array.min() <= array.max() < self.vocab_size:
+                raise ValueError(f"{name!r} must have lists of ids from -1 to {self.vocab_size - 1}")
+            return array.astype(np.int32)
+        if name == ROUTES:
+            experts = getattr(self.model, "num_experts", 0)
+            shape = self.model.num_hidden_layers, getattr(self.model, "num_experts_per_tok", 0)
+            if array.shape[1:] != shape or array.dtype.kind != "i" or not 0 <= array.min() <= array.max() < experts:
+                raise ValueError(f"{name!r} must have {shape[1]} of {experts} experts for each of {shape[0]} layers")
+            return array.astype(np.min_scalar_type(experts - 1))
+        return array if array.dtype.kind in "bi" else array.astype(np.float32)
 
     def batch(self, index: int) -> list[Group]:
         """A sample that could not be scored is left out."""

@@ -30,6 +30,8 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
         roles.append(f"{plan.trainers} train and lend" if lends else f"{plan.trainers} train")
         lines.append(_describe_trainer(plan, memory.shape.layers))
         lines += _describe_lora(config, memory.shape, plan)
+    if plan.trainers and config.teacher:
+        lines.append(f"teacher: {config.teacher}, frozen and sharded over the trainers")
     if plan.rollout_gpus:
         roles.append(f"{plan.rollout_gpus} only generate")
     phases = memory.phases(plan)
@@ -47,7 +49,7 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     over = " (does not fit)" if max(map(total, phases.values())) > memory.budget else ""
     lines.append(f"memory: {peaks} GiB, of {memory.budget / GIB:.1f} after headroom{over}")
     if plan.trainers and config.save_every and hardware.is_gpu:
-        adapters = memory.shape.layers * memory.shape.adapters(config.lora_rank or 0)
+        adapters = memory.shape.all_adapters(config.lora_rank or 0)
         trained = adapters or count_parameters(architecture)[0]
         size = 12 * trained / 1e9
         most = config.keep_checkpoints + 2  # with the best evaluation's, and one being written
@@ -59,7 +61,7 @@ def _describe_lora(config: Config, shape: Shape, plan: Plan) -> list[str]:
     if not config.lora_rank:
         return ["--lora-rank 32 would need less memory on the GPUs, and far less on the host"] * plan.offload
     where = "attention alone, since the model has experts" if shape.experts else "every linear layer"
-    parameters = shape.layers * shape.adapters(config.lora_rank)
+    parameters = shape.all_adapters(config.lora_rank)
     settings = f"rank {config.lora_rank}, alpha {config.lora_alpha:g}, learning rate {config.peak_lr:g}"
     return [f"LoRA: {settings}; {parameters:,} parameters on {where}"]
 
@@ -188,6 +190,8 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
     if speed_ups := _speed_ups(config, architecture, hardware, plan):
         lines += ["What would shorten it most:"]
         lines += [f"  {flags:<22}{gain:.2f} times as fast" for flags, gain in speed_ups]
+    if config.skip_flat or "--skip-flat" in dict(speed_ups):
+        lines.append("--skip-flat is taken to spare half of the flat groups, which needs a run of several epochs.")
     return lines
 
 
@@ -195,7 +199,7 @@ def _speed_ups(
     config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan
 ) -> list[tuple[str, float]]:
     """Flags, each with its ratio of trained tokens a second, best first. Each is planned before it is offered."""
-    changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1}
+    changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1, "skip_flat": True}
     changes |= {"pilot_samples": config.pilot_samples or 4, "max_staleness": 2 * config.max_staleness or 4}
     changes |= {"rollout_gpus": None, "ep": None}
     before = step_time(config, architecture, hardware, plan).seconds

@@ -11,6 +11,7 @@ from nanogrpo.config import Config
 from nanogrpo.families import Shape
 from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS, PREFILL_TOKENS, SYNC_BUCKET_BYTES, Plan
 from nanogrpo.planning.hardware import GIB, Hardware
+from nanogrpo.policy.teacher import teacher_of
 
 Parts = dict[str, float]
 ITEM_BYTES = {"bfloat16": 2, "float32": 4}
@@ -45,6 +46,7 @@ class Memory:
         self.architecture = architecture
         self.hardware = hardware
         self.shape = Shape.of(architecture)
+        self.teacher = Shape.of(teacher) if (teacher := teacher_of(config)) else None
         # Outside torch's allocator: CUDA's context and NCCL's buffers, or on a CPU the interpreter and its libraries.
         runtime = (1 if hardware.gpus == 1 else 2) * GIB if hardware.is_gpu else GIB / 2
         self.headroom = HEADROOM_SHARE * hardware.memory_bytes + runtime
@@ -91,23 +93,22 @@ class Memory:
         is_staged = self.config.save_every and not self.hardware.is_gpu
         return {"checkpoint copy": 12 * self.trained(plan)} if is_staged else {}
 
-    def shard(self, plan: Plan) -> float:
+    def shard(self, plan: Plan, shape: Shape) -> float:
         """The parameters that one trainer owns. FSDP cuts between experts, so their share rounds up."""
-        shape = self.shape
         experts = sum(shape.sparse) * ceil(shape.experts / plan.trainers) * shape.expert
         return (shape.root + shape.body(0, plan.tp) * plan.tp) / plan.trainers + experts
 
     def trained(self, plan: Plan) -> float:
         """Those of them that learn, or under LoRA its share of the adapters."""
         rank = self.config.lora_rank
-        return self.shape.layers * self.shape.adapters(rank) * plan.tp / plan.trainers if rank else self.shard(plan)
+        return self.shape.all_adapters(rank) * plan.tp / plan.trainers if rank else self.shard(plan, self.shape)
 
     def frozen(self, plan: Plan) -> Parts:
         """Under LoRA the base is the reference too."""
-        size = ITEM_BYTES[plan.dtype] * self.shard(plan)
-        return (
-            {"base weights": size} if self.config.lora_rank else {"reference model": size * bool(self.config.kl_coef)}
-        )
+        item = ITEM_BYTES[plan.dtype]
+        size = item * self.shard(plan, self.shape)
+        own = {"base weights": size} if self.config.lora_rank else {"reference model": size * bool(self.config.kl_coef)}
+        return own | ({"teacher": item * self.shard(plan, self.teacher)} if self.teacher else {})
 
     def state(self, plan: Plan) -> Parts:
         """What a trainer holds between steps."""
@@ -119,7 +120,7 @@ class Memory:
         return 2 * ceil((self.config.max_prompt_tokens + self.config.max_new_tokens) / (2 * plan.cp))
 
     def trainer(self, plan: Plan, imbalance: float = 1.0) -> Parts:
-        """The trainer alone, at the fullest of four moments in a micro-batch's backward."""
+        """The trainer alone, at the fullest of a few moments in a micro-batch."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
         tokens = max(plan.tokens_per_gpu, self.longest_part(plan))
@@ -128,10 +129,11 @@ class Memory:
         layer = max(shape.layer(sparse, plan.tp) for sparse in set(shape.sparse))
         experts = shape.experts // plan.ep * shape.expert
         adapters = shape.adapters(self.config.lora_rank or 0)
+        all_adapters = shape.all_adapters(self.config.lora_rank or 0)
         layer += adapters
         if plan.reduce_once:  # whole weights, and whole fp32 gradients in place of shards
-            whole = shape.root + shape.body(shape.experts // plan.ep, plan.tp) + shape.layers * adapters
-            gradients = 4 * (shape.layers * adapters or whole)
+            whole = shape.root + shape.body(shape.experts // plan.ep, plan.tp) + all_adapters
+            gradients = 4 * (all_adapters or whole)
             gathered = item * whole
             at_work = 0
         else:  # FSDP keeps the embedding and head, and fetches a layer ahead of the one at work
@@ -162,19 +164,32 @@ class Memory:
         head_gradient = item * head
         layer_gradient = 4 * layer
         at_the_end = reduction(shape.root, plan.trainers, last=head)
-        if adapters:  # no other weight has a gradient, and one merged matrix exists at a time
+        if adapters:  # no other weight has a gradient, and one matrix at a time is merged, in fp32
             head_gradient = at_the_end = 0
             reducing = reduction(adapters, plan.trainers // plan.tp)
             widest = shape.heads * shape.head_dim if shape.experts else shape.mlp_width
-            layer_gradient = 4 * adapters + item * shape.hidden * widest // plan.tp
+            layer_gradient = 4 * adapters + (item + 4) * shape.hidden * widest // plan.tp
         moments = [  # gathered weights, activations and workspace: in the head, in the last layer, after it, at the end
             (gathered, tokens * (saved + 3 * hidden), in_head),
             (gathered + at_work, tokens * (saved + working) + scores, head_gradient + layer_gradient),
             (gathered, tokens * (saved - last_layer + hidden), head_gradient + reducing),
             (0, 0, at_the_end),
         ]
+        if self.teacher:
+            moments.append(self.teachers_forward(plan, self.teacher, tokens, gathered if plan.reduce_once else 0))
         fullest = dict(zip(("gathered weights", "activations", "workspace"), max(moments, key=sum)))
         return state | {"gradients": gradients} | fullest
+
+    def teachers_forward(self, plan: Plan, shape: Shape, tokens: int, gathered: float) -> tuple[float, float, float]:
+        """It saves nothing. FSDP gathers its embedding and head through a buffer, and then a layer ahead."""
+        item = ITEM_BYTES[plan.dtype]
+        layer = (
+            max(shape.layer(sparse, plan.tp) for sparse in set(shape.sparse)) + shape.experts // plan.ep * shape.expert
+        )
+        mlp = max(3 * shape.mlp_width, shape.top_k * (2 * shape.hidden + 3 * shape.expert_width))
+        at_work = item * tokens * (4 * shape.hidden + mlp) / plan.tp
+        logits = 4 * min(FUSED_HEAD_CHUNK_TOKENS, tokens) * shape.vocab
+        return gathered + item * (2 * shape.root + 2 * layer), at_work, logits
 
     def head_workspace(self, plan: Plan, tokens: int) -> float:
         """Bytes in the head's backward: its weight's gradient, a chunk of logits, and its input's gradient in fp32."""
@@ -250,7 +265,7 @@ class Memory:
         mlp = max(3 * shape.mlp_width / tp, shape.top_k * (shape.hidden + 3 * shape.expert_width / tp))
         prefill = item * PREFILL_TOKENS * (4 * shape.hidden + mlp)
         rows = plan.engine_max_samples * (1 + plan.draft_tokens)
-        sampling = 4 * 4 * rows * shape.vocab  # fp32 logits, log-probs, probabilities and noise
+        sampling = 5 * 4 * rows * shape.vocab  # all fp32: the head's logits, a copy, log-probs, probabilities and noise
         largest = item * max(shape.vocab, 2 * shape.experts * shape.expert_width) * shape.hidden
         return {
             "engine weights": engine_weight_bytes(shape, plan, shape.experts),

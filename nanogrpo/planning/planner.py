@@ -26,11 +26,12 @@ VLLM_CPU_HEAD_DIMS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 SIZE_RULES = {
     "engine_tp": "it must divide the GPUs, a node, the heads, the MLP and the vocabulary, and be 1 without vLLM",
     "tp": "it must divide the trainers, a node, the heads, the KV heads and the MLP's width",
-    "cp": "--tp times --cp must divide the trainers",
+    "cp": "--tp times --cp must divide the trainers, and --cp the key heads of any linear attention",
     "ep": "it must divide the trainers and the experts, and be 1 for a dense model",
     "rollout_gpus": "it must be a multiple of --engine-tp, leave trainers that --tp times --cp and --ep divide, "
     "and be at least 1 with --no-lend",
 }
+LAYERS_SIZES = ("tp", "cp", "ep")
 
 
 def make_plan(config: Config, architecture: PreTrainedConfig, hardware: Hardware, training: bool = True) -> Plan:
@@ -102,6 +103,7 @@ class Planner:
         config = self.config
         shape = self.shape
         gpus = self.hardware.gpus
+        shapes = [one for one in (shape, self.memory.teacher) if one]
         engine_tps = self.engine_tps()
         splits = range(0 if config.lend else 1, gpus) if self.engine else [0]
         if not self.training:
@@ -114,18 +116,19 @@ class Planner:
                 for rollout in splits
                 for engine_tp in engine_tps
                 if rollout % engine_tp == 0
-                for tp in _divisors(gpus - rollout, shape.kv_heads, 0 if all(shape.sparse) else shape.mlp_width)
-                if self.in_node(tp) and (tp == 1 or shape.quirks.qk_norm != "all heads")
+                for tp in _divisors(gpus - rollout)
                 for cp in _divisors((gpus - rollout) // tp)
                 for ep in _divisors(gpus - rollout, shape.experts or 1)
+                if self.in_node(tp) and all(one.takes(tp, cp, ep) for one in shapes)
             ]
         given = ""
         unused = ("engine_tp", "rollout_gpus") if not self.engine else ()
         for name in [name for name in SIZE_RULES if name not in unused] if self.training else ["engine_tp"]:
             if (size := getattr(config, name)) is not None:
                 if size not in (sizes := sorted({layout[name] for layout in layouts})):
-                    is_by_norm = name == "tp" and shape.quirks.qk_norm == "all heads"
-                    rule = "its norms span all heads, which TP would split" if is_by_norm else SIZE_RULES[name]
+                    rule = SIZE_RULES[name] + (", for --teacher too" if config.teacher and name in LAYERS_SIZES else "")
+                    if name == "tp":
+                        rule = next(filter(None, (one.against_tp for one in shapes)), rule)
                     raise UserError(
                         f"{as_flag(name, size)} does not work for {config.model} on {gpus} x {self.hardware.name}"
                         f"{' with' if given else ''}{given}: {rule}. Sizes that work: {str(sizes)[1:-1]}."
@@ -220,6 +223,7 @@ class Planner:
         kv_dtype = "fp8" if self.decoding.get("kv_dtype") or "fp8" in in_engine_args else self.dtype
         return Plan(
             kv_bytes=kv_bytes_per_token(self.architecture, kv_dtype, layout["engine_tp"]),
+            replays_routes=self.training and config.router_replay and bool(self.shape.experts),
             window=max(windows, default=0),
             windowed_share=len(windows) / self.shape.layers,
             gpus=self.hardware.gpus,

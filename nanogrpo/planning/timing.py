@@ -21,6 +21,7 @@ from nanogrpo.layout import Plan, drafts_at
 from nanogrpo.planning.decoding import HOPPER
 from nanogrpo.planning.hardware import Hardware, named_hardware
 from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
+from nanogrpo.policy.teacher import teacher_of
 from nanogrpo.scheduler import KV_FILL
 
 # Fitted to published figures, nearly all of them for an H100.
@@ -45,10 +46,13 @@ NETWORK_GBPS_PER_GPU = 200
 HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a machine
 PROMPT_TOKENS = 200
 USUAL_FLAT_SHARE = 0.4
+SKIPPED_SHARE = 0.5  # of the flat groups, under --skip-flat
 REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
 # The host's time, measured by bench/gpu_host.py. The GPU works meanwhile, and waits if the host is slower.
 HOST_DECODE_SECONDS = 0.0025
 HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
+HOST_SECONDS_FOR_KEPT_TOKENS = 8e-6  # likewise
+HOST_SECONDS_FOR_ROUTES = 18e-6
 HOST_SECONDS_PER_LAYER = 0.012  # in a micro-batch
 HOST_SECONDS_PER_SPARSE_LAYER = 0.037
 HOST_WAKE_SECONDS_PER_LAYER = 0.025
@@ -72,6 +76,9 @@ class Costs:
         self.hardware = hardware
         self.plan = plan
         self.shape = Shape.of(architecture)
+        self.teacher = teacher_of(config)
+        self.host_per_sample = HOST_SECONDS_PER_SAMPLE + HOST_SECONDS_FOR_ROUTES * plan.replays_routes
+        self.host_per_sample += HOST_SECONDS_FOR_KEPT_TOKENS * bool(config.training_top_k)
         self.parameters, self.active = count_parameters(architecture)
         self.kv_seconds = plan.kv_bytes / self.bandwidth * (2 / FP8_CACHE_GAIN if plan.kv_dtype else 1)  # a token's
         self.weight_bytes = engine_weight_bytes(self.shape, plan, experts=0)
@@ -97,7 +104,7 @@ class Costs:
         return float(np.interp(drafts, list(measured), list(measured.values()))) if drafts else 1.0
 
     def decode_step(self, samples: float, kv_tokens: float) -> float:
-        return max(self.decode_on_gpu(samples, kv_tokens), HOST_DECODE_SECONDS + samples * HOST_SECONDS_PER_SAMPLE)
+        return max(self.decode_on_gpu(samples, kv_tokens), HOST_DECODE_SECONDS + samples * self.host_per_sample)
 
     def decode_on_gpu(self, samples: float, kv_tokens: float) -> float:
         """It reads the cache, and then does the larger of reading the weights and the arithmetic."""
@@ -125,7 +132,12 @@ class Costs:
         host = (shape.layers - sparse) * HOST_SECONDS_PER_LAYER + sparse * HOST_SECONDS_PER_SPARSE_LAYER
         on_gpu = self.arithmetic(prompt_tokens, lengths) + tokens * self.tokens_traffic()
         on_gpu += gathers * (self.experts_traffic() + self.offload_traffic())
-        return max(on_gpu, gathers * self.dense_traffic(), micro_batches * host)
+        weights = gathers * self.dense_traffic()
+        if self.teacher:  # it is gathered for every micro-batch, and a forward is about a third of a layer's work
+            teachers_bytes = ITEM_BYTES[plan.dtype] * count_parameters(self.teacher)[0] * (1 - 1 / plan.trainers)
+            weights += micro_batches * teachers_bytes / plan.tp / self.ring(plan.trainers)
+            host += self.teacher.num_hidden_layers * HOST_SECONDS_PER_LAYER / 3
+        return max(on_gpu, weights, micro_batches * host)
 
     def arithmetic(self, prompt_tokens: int, lengths: NDArray) -> float:
         plan = self.plan
@@ -136,6 +148,9 @@ class Costs:
         flops = forwards * forward_flops(self.architecture, fed, lengths).sum()
         flops += backward_flops(self.architecture, fed, lengths, bool(self.config.lora_rank)).sum()
         moved = (forwards + 2) * fed.sum() * shape.layers * shape.hidden * PASS_BYTES
+        if self.teacher:
+            flops += forward_flops(self.teacher, fed, lengths).sum()
+            moved += fed.sum() * self.teacher.num_hidden_layers * self.teacher.hidden_size * PASS_BYTES
         seconds = flops / (self.flops * (EXPERTS_MFU if shape.experts else TRAIN_MFU)) + moved / self.bandwidth
         return seconds * plan.cp**CP_EXPONENT * plan.tp**TP_EXPONENT / plan.trainers
 
@@ -222,7 +237,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     def most_running(step: float) -> float:
         """With more under way each is slower, and a batch's longest answer would be too stale."""
         decoding = step if rollout_engines and staleness else step - away
-        dropped = 0 if config.keep_flat_groups else expected_flat(config)
+        dropped = drawn_flat(config, expected_flat(config))
         steps_allowed = (staleness + (step - away) / decoding) / (1 + REPLACEMENT_DELAY * dropped / (1 + staleness))
         return steps_allowed * tokens / lengths.max()
 
@@ -279,11 +294,15 @@ def _lengths(mean: float, limit: int, samples: int) -> NDArray:
     return np.minimum(scale * spread, limit)
 
 
+def drawn_flat(config: Config, flat: float) -> float:
+    """Of the groups that are drawn, the share that is dropped."""
+    skipped = SKIPPED_SHARE * flat if config.skip_flat and config.epochs != 1 else 0
+    return (flat - skipped) / (1 - skipped) if config.drops_flat_groups else 0
+
+
 def sampled_for_each_trained(config: Config) -> float:
-    if config.keep_flat_groups:
-        return 1
     first = config.pilot_samples or config.group_size
-    flat = flat_share(first, known_size=config.group_size, known_share=expected_flat(config))
+    flat = drawn_flat(config, flat_share(first, known_size=config.group_size, known_share=expected_flat(config)))
     return 1 + first / config.group_size * flat / (1 - flat)
 
 
@@ -312,5 +331,6 @@ def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: 
     if config.expect_tokens is None and (length := mean("response_length")):
         config = replace(config, expect_tokens=max(1, round(length)))
     if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
+        flat /= 1 - SKIPPED_SHARE * (1 - flat) * config.skip_flat  # with those that were skipped
         config = replace(config, expect_flat=round(min(flat_share(config.group_size, drawn_first, flat), 0.99), 2))
     return config

@@ -97,9 +97,30 @@ class Routes(NamedTuple):
     ends: Tensor  # of each local expert's rows
 
 
+class RouterReplay:
+    """Sends a row's drawn tokens to the experts that the engine chose. Its other tokens follow the router."""
+
+    def __init__(self, picks: Tensor, routes: Tensor) -> None:
+        self.picks = picks
+        self.routes = routes.long().unbind(1)  # for each layer, [picks, top k]
+        self.own: dict[int, Tensor] = {}  # likewise, the router's
+
+    def overrule(self, layer: int, chosen: Tensor) -> Tensor:
+        self.own[layer] = chosen[self.picks]
+        return chosen.index_copy(0, self.picks, self.routes[layer])
+
+    def mismatches(self) -> Tensor:
+        """For each sparse layer and drawn token, whether the router would have chosen another set of experts."""
+        own = torch.stack(list(self.own.values()))
+        given = torch.stack([self.routes[layer] for layer in self.own])
+        return (own.sort().values != given.sort().values).any(-1)
+
+
 class MixtureOfExperts(nn.Module):
-    def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept) -> None:
+    def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept, layer: int) -> None:
         super().__init__()
+        self.layer = layer
+        self.replay: RouterReplay | None = None  # of the last forward, and so of its recomputation
         self.experts = Experts(block.experts.gate_up_proj, block.experts.down_proj, kernels)
         self.gate = block.gate
         self.group = group
@@ -109,7 +130,11 @@ class MixtureOfExperts(nn.Module):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, top k]."""
-        weights, chosen = F.linear(x, local(self.gate.weight)).softmax(-1, torch.float32).topk(self.gate.top_k)
+        shares = F.linear(x, local(self.gate.weight)).softmax(-1, torch.float32)
+        weights, chosen = shares.topk(self.gate.top_k)
+        if self.replay:
+            chosen = self.replay.overrule(self.layer, chosen)
+            weights = shares.gather(1, chosen)
         if self.gate.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
         return chosen, weights.to(x.dtype)

@@ -13,6 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from nanogrpo.config import Config
 from nanogrpo.families import Weights
+from nanogrpo.policy.head import fp32_product
+
+GOLDEN_STEP = 40503  # 2**16 over the golden ratio. Its multiples spread evenly over 16 bits.
 
 
 @dataclass
@@ -57,13 +60,15 @@ class Lora:
             return F.linear(x, linear.weight, linear.bias)
         tensors: list[Any] = [x, linear.weight, linear.lora_A, linear.lora_B]
         if not isinstance(x, DTensor):
-            return MergedLinear.apply(*tensors, linear.bias, self.scale)
+            return MergedLinear.apply(*tensors, linear.bias, self.scale, 0)
         # Under TP, what every rank holds whole gets a part of its gradient from each.
         own = (
             one.to_local(grad_placements=[Partial()] if one.placements[0].is_replicate() else None) for one in tensors
         )
-        layout = Shard(x.ndim - 1) if linear.weight.placements[0].is_shard(0) else Partial()
-        y = DTensor.from_local(MergedLinear.apply(*own, None, self.scale), x.device_mesh, [layout], run_check=False)
+        cut_dim = linear.weight.placements[0].dim
+        offset = x.device_mesh.get_local_rank() * linear.weight.shape[cut_dim] // x.device_mesh.size()
+        part = MergedLinear.apply(*own, None, self.scale, offset)
+        y = DTensor.from_local(part, x.device_mesh, [Partial() if cut_dim else Shard(x.ndim - 1)], run_check=False)
         return y if linear.bias is None else y + linear.bias
 
     @torch.no_grad()
@@ -84,10 +89,10 @@ class Lora:
     def base_of(self, policy: nn.Module) -> Callable[..., Any]:
         """The reference model, at no cost in memory."""
 
-        def forward(*args: Any) -> Any:
+        def forward(*args: Any, **options: Any) -> Any:
             self.is_on = False
             try:
-                return policy(*args)
+                return policy(*args, **options)
             finally:
                 self.is_on = True
 
@@ -130,25 +135,40 @@ def is_adapter(name: str) -> bool:
     return name.endswith((".lora_A", ".lora_B"))
 
 
-def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    return torch.addmm(weight, b, a, alpha=scale)
+def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, offset: int = 0) -> Tensor:
+    """W + scale * B A. For a block of a matrix, `offset` is its first row plus its first column.
+
+    Rounding to the nearest bf16 would swallow an early update whole. So a dither is added to the bits that are cut off:
+    the result is right on average, and still W while B is 0. It depends only on a weight's row plus its column, so
+    trainers at any layout, engines and exports all round alike.
+    """
+    if weight.dtype == torch.float32:
+        return torch.addmm(weight, b, a, alpha=scale)
+    exact = fp32_product(b, a)
+    torch.add(weight, exact, alpha=scale, out=exact)
+    places = torch.arange(offset, offset + sum(weight.shape), device=weight.device)
+    dither = (places * GOLDEN_STEP % 2**16).int().as_strided(weight.shape, (1, 1))
+    exact.view(torch.int32).add_(dither)
+    return exact.view(torch.bfloat16)[:, 1::2].contiguous()  # a bf16 is the upper half of an fp32
 
 
 class MergedLinear(torch.autograd.Function):
-    """The backward merges again, so that no merged weight is saved. It forms no gradient of the whole weight."""
+    """It saves no merged weight, and forms no gradient of the whole weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scale: float, offset: int
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, a, b)
         ctx.scale = scale
-        return F.linear(x, merge(weight, a, b, scale), bias)
+        return F.linear(x, merge(weight, a, b, scale, offset), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b = ctx.saved_tensors
-        grad_x = grad @ merge(weight, a, b, ctx.scale) if ctx.needs_input_grad[0] else None
         rows = x.flatten(0, -2)
         grad_rows = grad.flatten(0, -2)
-        grad_a = (grad_rows @ b).T @ rows
-        grad_b = grad_rows.T @ (rows @ a.T)
-        return grad_x, None, grad_a.mul_(ctx.scale), grad_b.mul_(ctx.scale), None, None
+        grad_inner = (grad_rows @ b).mul_(ctx.scale)  # [tokens, rank]
+        grad_x = (grad_rows @ weight).addmm_(grad_inner, a).view_as(x) if ctx.needs_input_grad[0] else None
+        grad_b = grad_rows.T @ (rows @ a.T).mul_(ctx.scale)
+        return grad_x, None, grad_inner.T @ rows, grad_b, None, None, None

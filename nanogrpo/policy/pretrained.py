@@ -237,7 +237,7 @@ def small_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
     files = read_small_files(config.model)
     if template := read_chat_template(config):  # transformers prefers it to tokenizer_config.json's
         files["chat_template.jinja"] = template.encode()
-    if template or config.tools:
+    if template or config.has_turns:
         generation = json.loads(files.get("generation_config.json", b"{}")) | {"eos_token_id": eos_ids}
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     return files

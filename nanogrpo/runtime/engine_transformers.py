@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
-from nanogrpo.config import Config
-from nanogrpo.families import Weights, empty_model, give_memory, windows_of
+from nanogrpo.config import MOST_KEPT_TOKENS, Config
+from nanogrpo.families import Weights, empty_model, give_memory, logit_divisor, windows_of
 from nanogrpo.layout import Plan, Ranks
+from nanogrpo.policy.head import fp32_product
 from nanogrpo.policy.pretrained import StoredWeights, weight_files
-from nanogrpo.sample import Decoding, Sample
+from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
 from nanogrpo.sampler import Output
 from nanogrpo.sync import complete
 
@@ -46,6 +48,10 @@ class TransformersEngine:
         self.model = empty_model(architecture, dtype=self.dtype, attn_implementation="nanogrpo_cached")
         give_memory(self.model, parameters=self.device, buffers=self.device)
         self.model.eval().requires_grad_(False).tie_weights()
+        self.chosen: dict[int, Tensor] = {}  # by layer, each token's experts in the last forward
+        for index, layer in enumerate(self.model.model.layers if plan.replays_routes else []):
+            if hasattr(layer.mlp, "experts"):
+                layer.mlp.gate.register_forward_hook(lambda _, x, out, index=index: self.chosen.update({index: out[2]}))
         self.kv_tokens = plan.lender_kv_tokens if ranks.trains else plan.rollout_kv_tokens
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # request i owns slot i of the cache
@@ -66,14 +72,16 @@ class TransformersEngine:
     @torch.no_grad()
     def step(self) -> list[Output]:
         self.start_waiting()
-        tokens, logprobs = self.draw(self.decode())
+        logits = self.truncate(self.decode())
+        tokens, logprobs = self.draw(logits)
+        arrays = self.named_arrays(logits)
         outputs = []
         for slot in reversed(range(len(self.running))):
             request = self.running[slot]
             request.tokens.append(tokens[slot])
             request.tokens_left -= 1
             done = tokens[slot] in self.eos_ids or not request.tokens_left
-            outputs.append(Output(request.id, [tokens[slot]], [logprobs[slot]], done))
+            outputs.append(Output(request.id, [tokens[slot]], [logprobs[slot]], done, arrays[slot]))
             if done:
                 self.free(slot)
         return outputs
@@ -147,10 +155,12 @@ class TransformersEngine:
             visible = by_window[self.windows[module.layer_idx]]
             return F.scaled_dot_product_attention(by_kv_head, keys, values, visible, scale=module.scaling).flatten(1)
 
-        return self.model(last[:, None], position_ids=positions[:, None], attend=attend, use_cache=False).logits[:, 0]
+        output = self.model.model(last[:, None], position_ids=positions[:, None], attend=attend, use_cache=False)
+        logits = fp32_product(output.last_hidden_state[:, 0], self.model.lm_head.weight.t())
+        return logits / logit_divisor(self.model.config)
 
-    def draw(self, logits: Tensor) -> tuple[list[int], list[float]]:
-        logits = logits.float()
+    def truncate(self, logits: Tensor) -> Tensor:
+        """Apply each request's temperature, top-k and top-p."""
         for row, decoding in zip(logits, (request.decoding for request in self.running)):
             row /= decoding.temperature or 1.0
             if decoding.top_k:
@@ -158,6 +168,9 @@ class TransformersEngine:
             if decoding.top_p < 1:
                 shares, order = row.softmax(-1).sort(descending=True)
                 row[order[shares.cumsum(0) - shares >= decoding.top_p]] = -torch.inf
+        return logits
+
+    def draw(self, logits: Tensor) -> tuple[list[int], list[float]]:
         logprobs = logits.log_softmax(-1)
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         points = cumulative.new_tensor([[request.random.random()] for request in self.running]) * cumulative[:, -1:]
@@ -165,6 +178,24 @@ class TransformersEngine:
         greedy = torch.tensor([[request.decoding.temperature == 0] for request in self.running], device=self.device)
         tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), drawn)
         return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+    def named_arrays(self, logits: Tensor) -> list[dict[str, NDArray]]:
+        """For each running request, with one row."""
+        routes = self.routes() if self.chosen else None
+        arrays: list[dict[str, NDArray]] = [{} for _ in self.running]
+        for slot, decoding in enumerate(request.decoding for request in self.running):
+            if decoding.for_training and 0 < decoding.top_k <= MOST_KEPT_TOKENS:
+                values, ids = logits[slot, None].topk(min(decoding.top_k, logits.shape[1]))
+                arrays[slot][KEPT_TOKENS] = ids.masked_fill(values == -torch.inf, -1).int().cpu().numpy()
+            if decoding.for_training and routes is not None:
+                arrays[slot][ROUTES] = routes[slot, None].copy()
+        return arrays
+
+    def routes(self) -> NDArray:
+        """[requests, layers, experts a token]. As with vLLM, a dense layer has zeros."""
+        zeros = torch.zeros_like(next(iter(self.chosen.values())))
+        routes = torch.stack([self.chosen.get(layer, zeros) for layer in range(len(self.windows))], dim=1)
+        return routes.cpu().numpy().astype(np.min_scalar_type(self.model.config.num_experts - 1))
 
     def load(self, weights: Weights) -> None:
         parameters = dict(self.model.named_parameters())

@@ -31,6 +31,7 @@ from nanogrpo.planning.hardware import Hardware, find_hardware
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import with_measurements
 from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
+from nanogrpo.policy.teacher import read_teacher
 from nanogrpo.queues import Address, Done, Exit, Failed, Link, Note, Signalled, Training
 from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
@@ -153,6 +154,7 @@ def _pin_model(config: Config, stored: dict[str, Any]) -> None:
     """A resume reads the same hub commit. If a local model has gone, a checkpoint has all that is needed of it."""
     COMMITS.clear()
     STAND_INS.clear()
+    read_teacher.cache_clear()
     if commit := stored.get("model_commit"):
         COMMITS[config.model] = commit
     elif stored and not os.path.exists(config.model) and not (config.lora_rank or config.kl_coef):
@@ -193,6 +195,8 @@ def _work(
     if ranks.trains and config.save_every and not _appears(Path(orders.out, "config.json")):
         raise UserError(f"rank {ranks.rank} cannot see {orders.out}. Put --out on a disk that all trainers share.")
     weight_files(config.model)  # other machines may have to download them
+    if config.teacher and ranks.trains:
+        weight_files(config.teacher)
     dist.all_reduce(torch.zeros(1))  # wait for those here: vLLM's groups have a short time-out
     link.enter("starting")
     work(Job(config, plan, architecture, ranks, link, orders.eos_ids, Path(orders.out), orders.step, cleanup))

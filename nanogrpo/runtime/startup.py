@@ -20,6 +20,7 @@ from nanogrpo.checkpoint import Commits, weight_checksums
 from nanogrpo.config import MOST_SAMPLES, Config
 from nanogrpo.coordinator import Coordinator
 from nanogrpo.data.chat import end_of_turn
+from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data
 from nanogrpo.environment.environment import Environment
@@ -31,6 +32,7 @@ from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
 from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
+from nanogrpo.policy.teacher import check_teacher
 from nanogrpo.queues import Exit, Post, Start
 from nanogrpo.runtime.replay import ReplayScheduler
 from nanogrpo.runtime.supervisor import Supervisor
@@ -72,18 +74,22 @@ class Startup:
     inputs: dict[str, str] = field(default_factory=dict)  # digests of what else may change between two starts
     functions: dict[str, list[str]] = field(default_factory=dict)  # the rewards' names, by source
     unsampled: dict[str, int] = field(default_factory=dict)
+    flat_prompts: FlatPrompts | None = None
 
     def coordinate(self, hardware: Hardware) -> int:
         """Returns the job's exit status."""
         config = self.config
         self.tokenizer = pretrained.load_tokenizer(config)
         self.eos_ids = pretrained.eos_ids(config.model, self.tokenizer)
-        if config.chat_template or config.tools:
+        if config.chat_template or config.has_turns:
             self.eos_ids = sorted({*self.eos_ids, end_of_turn(self.tokenizer)} - {None})
         if config.chat_template:
             self.users_files.append(Path(config.chat_template).expanduser().resolve())
         stored_config = pretrained.model_folder(config.model, ["config.json"]) / "config.json"
         self.inputs["config.json of --model"] = hashlib.sha256(stored_config.read_bytes()).hexdigest()[:16]
+        if config.teacher and self.plan.trainers:
+            check_teacher(config, self.tokenizer)
+            self.inputs["the weights of --teacher"] = pretrained.fingerprint(config.teacher)[:16]
 
         prepare = self.sampling if not self.plan.trainers else self.replay if config.replay else self.training
         scheduler, out = prepare()
@@ -95,7 +101,17 @@ class Startup:
             return 0
         out.begin(self.plan, pretrained.COMMITS.get(config.model))
         on_error = partial(self.post, 0)
-        monitor = Monitor(config, self.plan, scheduler, out, hardware.flops, self.functions, self.unsampled, on_error)
+        monitor = Monitor(
+            config,
+            self.plan,
+            scheduler,
+            out,
+            hardware.flops,
+            self.functions,
+            self.unsampled,
+            on_error,
+            self.flat_prompts,
+        )
         if monitor.has_evaluated():
             scheduler.skip_evaluation()
         commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
@@ -123,12 +139,14 @@ class Startup:
             size = config.prompts_per_step
             last_step = max(math.ceil(end / size), out.step + math.ceil((end - cursor) / size))
         last_step = config.steps or last_step
-        return Scheduler(config, self.plan, data.prompt_at, last_step, end, evaluation, out.step, cursor), out
+        self.flat_prompts = FlatPrompts(data.prompt_at, out.path, cursor) if config.skip_flat else None
+        stream = self.flat_prompts or data
+        return Scheduler(config, self.plan, stream.prompt_at, last_step, end, evaluation, out.step, cursor), out
 
     def replay(self) -> tuple[Scheduler, OutDir]:
         config = self.config
         longest = config.max_prompt_tokens + config.max_new_tokens
-        file = RolloutFile(str(config.replay), self.architecture.vocab_size, longest)
+        file = RolloutFile(str(config.replay), self.architecture, longest)
         out = self.open_folder({"data set": file.fingerprint})
         return ReplayScheduler(config, self.plan, file, out.step), out
 

@@ -251,7 +251,7 @@ def test_a_template_that_writes_into_the_models_turn(running, tokenizer, monkeyp
     monkeypatch.setattr(tokenizer, "chat_template", template(name))
     dialect = dialect_of(running, tokenizer, Config(chat_template_kwargs='{"enable_thinking": false}'))
     said = [dialect.read(call("add", a=1, b=1), ""), {"role": "tool", "name": "add", "content": "2"}]
-    between = decode(tokenizer, dialect.between_turns(QUESTION, said))
+    between = decode(tokenizer, dialect.between_turns(QUESTION, said, is_closed=False))
     assert between.endswith("<think>\n" if thinks else "</think>\n\n")
     message = dialect.read("Hm.</think>" * thinks + f"Let me add.\n{call('add', a=1, b=1)}", between)
     assert message["content"] == "Let me add." and len(message["tool_calls"]) == 1

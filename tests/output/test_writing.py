@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_rollouts_are_plain_json_and_come_back_bit_for_bit(tmp_path):
         *("step", "prompt_id", "prompt_tokens", "response_tokens", "logprobs", "reward", "reward_parts", "per_token"),
         *("prompt", "response", "answer", "finished", "group", "version"),
     }
-    [again] = rollouts.RolloutFile(str(path), tiny.VOCAB, 2000).batch(0)
+    [again] = rollouts.RolloutFile(str(path), SimpleNamespace(vocab_size=tiny.VOCAB), 2000).batch(0)
     for ours, theirs in zip(again.samples.values(), group.samples.values(), strict=True):
         assert np.array_equal(ours.tokens, theirs.tokens) and np.array_equal(ours.logprobs, theirs.logprobs)
         assert ours.reward_parts == theirs.reward_parts and ours.per_token.keys() == {"routes", "credit"}
@@ -54,7 +55,7 @@ def test_arrays_of_the_wrong_length_are_refused_by_their_line(tmp_path):
     group.samples[1].per_token["credit"] = np.zeros(2)
     rollouts.append(tmp_path / "rollouts.jsonl", 1, group)
     with pytest.raises(UserError, match="line 2.*'credit' must have a row for each token"):
-        rollouts.RolloutFile(str(tmp_path / "rollouts.jsonl"), tiny.VOCAB, 2000)
+        rollouts.RolloutFile(str(tmp_path / "rollouts.jsonl"), SimpleNamespace(vocab_size=tiny.VOCAB), 2000)
 
 
 def test_each_replica_is_sent_its_own_samples_and_no_others():

@@ -119,7 +119,7 @@ def micro_batch(name: str, **layout: Any) -> list[Launch]:
         policy = build_policy(architecture(name, num_hidden_layers=2), plan, kernels, ranks, False, None)
         with FakeTensorMode(allow_non_fake_inputs=True):
             policy.materialize(offload=False)
-            trainer = Trainer(CONFIG, plan, policy)
+            trainer = Trainer(CONFIG, plan, policy, {})
             minibatch = split(trace.fullest_batch(CONFIG, plan, 2), CONFIG, plan, policy.model.config)[0].minibatches[0]
             with recording() as launches:
                 trainer.forward_backward(minibatch.micro_batches[-1], minibatch, None)

@@ -1,0 +1,40 @@
+"""--top-p and --top-k in the trainer: a softmax over only the tokens that the sampler kept."""
+
+import torch
+from torch import Tensor
+
+from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS
+from nanogrpo.policy.head import ChunkedHead, Upstream
+
+
+def truncated_head(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kept: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As Kernels.head. `kept` is [tokens, top k], filled up with -1. After a tie it may lack the target."""
+    others = kept.long().masked_fill(kept == targets[:, None], -1)
+    softmax = TruncatedSoftmax(FUSED_HEAD_CHUNK_TOKENS if hidden.is_cuda else HEAD_CHUNK_TOKENS)
+    return ChunkedHead.apply(hidden, weight, torch.cat([targets[:, None], others], dim=1), temperature, softmax)
+
+
+class TruncatedSoftmax:
+    """A head.Softmax whose targets are [tokens, 1 + top k]: the token drawn, and then the others that were kept."""
+
+    def __init__(self, chunk_tokens: int) -> None:
+        self.chunk_tokens = chunk_tokens
+
+    def forward(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        kept = (logits.gather(1, targets.clamp(min=0)) / temperature).masked_fill_(targets < 0, -torch.inf)
+        lse = kept.logsumexp(-1)
+        return torch.stack([kept[:, 0] - lse, torch.special.entr(kept.softmax(-1)).sum(-1), lse])
+
+    def backward(
+        self, logits: Tensor, first_column: int, upstream: Upstream, temperature: float, dtype: torch.dtype
+    ) -> Tensor:
+        lse, entropy, grad_logprobs, grad_entropy = (x[:, None] for x in upstream[1:])
+        columns = upstream.targets - first_column
+        clamped = columns.clamp(0, logits.shape[1] - 1)
+        logprobs = logits.gather(1, clamped) / temperature - lse
+        grad = -logprobs.exp() * (grad_logprobs + grad_entropy * (logprobs + entropy))
+        grad[:, :1] += grad_logprobs
+        in_this_chunk = torch.where(columns == clamped, grad / temperature, 0)
+        return torch.zeros_like(logits, dtype=dtype).scatter_add_(1, clamped, in_this_chunk.to(dtype))
