@@ -55,7 +55,7 @@ def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ra
     """A trainer with the weights of --model."""
     lora = Lora.of(config)
     dtype = getattr(torch, plan.dtype)
-    kernels = choose_kernels(architecture, ranks.device, dtype, frozen=bool(lora))
+    kernels = choose_kernels(architecture, ranks.device, dtype, frozen=bool(lora), cp=plan.cp)
 
     def filled(policy: Policy, model: str) -> Policy:
         policy.materialize(plan.offload)
@@ -72,7 +72,7 @@ def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ra
         frozen["reference"] = filled(build_policy(architecture, plan, kernels, ranks, frozen=True), config.model)
     if config.teacher:
         teacher = teacher_of(config)
-        its_kernels = choose_kernels(teacher, ranks.device, dtype, frozen=True)
+        its_kernels = choose_kernels(teacher, ranks.device, dtype, frozen=True, cp=plan.cp)
         model = filled(build_policy(teacher, plan, its_kernels, ranks, frozen=True), config.teacher)
         frozen["teacher"] = within_vocabulary(model)
     return Trainer(config, plan, policy, frozen)

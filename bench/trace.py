@@ -39,7 +39,7 @@ from nanogrpo.policy import flash, head, kernels
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.teacher import teacher_of
-from nanogrpo.sample import Batch, Decoding, Sample
+from nanogrpo.sample import KEPT_TOKENS, Batch, Decoding, Sample
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
 
@@ -181,6 +181,8 @@ def fullest_batch(config: Config, plan: Plan, micro_batches: int) -> Batch:
         response = np.zeros(fed + 1 - len(prompt), np.int32)
         sample = Sample(index, prompt, Decoding(len(response)), response, response.astype(np.float32))
         sample.reward = 2.0**-index
+        if config.training_top_k:
+            sample.per_token[KEPT_TOKENS] = np.zeros((len(response), config.training_top_k), np.int32)
         samples.append(sample)
     return Batch(1, 1, [samples])
 

@@ -50,7 +50,7 @@ class Ring:
         self.size = group.size()
         self.bundles = bundles
         self.longest_sample = self.size * max(prompt + max(rest) for prompt, *rest in bundles)
-        self.windows: dict[int, Window] = {}  # by size
+        self.shared: dict[Any, Any] = {}  # what a kind of layer builds at its first use, such as a Window by its size
         lengths = [length for bundle in bundles for length in bundle if length]
         self.whole = Spans.of(lengths, device)
         if self.size > 1:
@@ -70,9 +70,9 @@ class Ring:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, kept: Kept) -> Tensor:
         if not window or window >= self.longest_sample:
             return RingAttention.apply(q, k, v, self, scale, kept)
-        if window not in self.windows:
-            self.windows[window] = Window(window, self.bundles, self.kernel, self.group, q.device)
-        return WindowAttention.apply(q, k, v, self.windows[window], scale, kept)
+        if window not in self.shared:
+            self.shared[window] = Window(window, self.bundles, self.kernel, self.group, q.device)
+        return WindowAttention.apply(q, k, v, self.shared[window], scale, kept)
 
     def visit(self, hop: int, scale: float) -> list[Call]:
         """The calls for the keys that have come `hop` ranks round the ring."""

@@ -24,7 +24,7 @@ class Task:
     recipe: str | None = None
     """A named configuration to start from; other flags override it."""
     model: str = "Qwen/Qwen3-0.6B"
-    """A hub name, a folder or a checkpoint: Llama, Qwen, Mistral, Granite, SmolLM3, OLMo 3 or Gemma 3."""
+    """A hub name, a folder or a checkpoint: Llama, Qwen to 3.5, Mistral, Granite, SmolLM3, OLMo 3 or Gemma 3."""
     data: tuple[str, ...] = ("countdown",)
     """Files, folders, hub data sets or built-in tasks: SOURCE[,weight=W][,reward=R]."""
     eval_data: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import MOST_KEPT_TOKENS, Config
 from nanogrpo.errors import UserError
-from nanogrpo.families import Weights, parameter_shapes, windows_of
+from nanogrpo.families import Weights, linear_layers, parameter_shapes, windows_of
 from nanogrpo.layout import ADA, ALL_DRAFTS_UP_TO, ONE_DRAFT_UP_TO, PREFILL_TOKENS, Plan, Ranks
 from nanogrpo.policy import vllm_workarounds as workarounds
 from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
@@ -88,6 +88,8 @@ class VllmEngine:
             # FlashInfer's all-reduce is reported to hang when several TP engines share a machine.
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
+        if any(linear_layers(architecture)):
+            workarounds.adapt_to_linear_attention(fixed, tunable, extra, architecture, self.gpu)
         for name in extra:
             is_fixed = name in fixed or (name in WINDOW_OPTIONS and any(windows_of(architecture)))
             if is_fixed or name not in EngineArgs.__dataclass_fields__:
@@ -210,7 +212,7 @@ def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (ADA, 0)
         # An A100 has no fp8 arithmetic, and can only store weights with one scale each.
         options["quantization"] = "fp8_per_channel" if major + minor / 10 >= ADA else "fp8_per_tensor"
-        options["quantization_config"] = {"ignore": ["*.mlp.gate"]}  # a rounded router would choose other experts
+        options["quantization_config"] = {"ignore": ["*.mlp.gate", "*.in_proj_ba"]}  # routers and gates stay exact
         if device.type == "cuda" and options["quantization"] == "fp8_per_channel":
             # At each reload its default frees tensors that the CUDA graphs hold (vLLM issue 41670).
             options["moe_backend"] = "triton"

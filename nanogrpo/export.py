@@ -1,10 +1,11 @@
 """Folders that transformers, peft and vLLM load. From a checkpoint: python -m nanogrpo.export CHECKPOINT FOLDER"""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import tyro
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from nanogrpo.checkpoint import describe_lora, flush, read_manifest, verify, weight_checksums
@@ -64,12 +65,18 @@ def write_model(
     dtype: str,
     note: dict[str, Any],
 ) -> None:
+    small_files = dict(small_files)
+    if pretrained.has_vision(small_files):  # under the names that it came with, and with the parts that did not learn
+        untrained = load(small_files.pop(pretrained.UNTRAINED_FILE))
+        renamed = ((re.sub(r"^model\.", pretrained.BESIDE_VISION, name), tensor) for name, tensor in weights)
+        weights = chain(renamed, untrained.items())
     with _replacing(target) as partial:
         _write_weights(weights, partial)
         for name, content in small_files.items():
             (partial / name).write_bytes(content)
         config = json.loads((partial / "config.json").read_bytes())
-        config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype)
+        for part in config, config.get("text_config", {}):
+            part |= dict.fromkeys({"dtype", "torch_dtype"} & set(part) or {"dtype"}, dtype)
         config.pop("transformers_weights", None)  # it names the source's file
         (partial / "config.json").write_text(json.dumps(config, indent=2))
         (partial / "nanogrpo.json").write_text(json.dumps(note))

@@ -5,9 +5,13 @@ and the head are always ours. To add a family, see docs/editing.md.
 """
 
 import copy
+import importlib
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, Literal
 
 import numpy as np
@@ -29,9 +33,23 @@ class Quirks:
     divides_logits: bool = False  # by config.json's logits_scaling
     norms: int = 2  # in a layer, of the hidden size
     own_norm_and_mlp: bool = False  # the fused kernels compute something else, so more is saved for the backward
+    offset_norm: bool = False  # its norms scale by 1 + weight, and take a fused kernel for that
+    gated_attention: bool = False  # q_proj also gives a gate for attention's output
 
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "granite", "smollm3", "olmo3", "gemma3_text")
+FAMILIES = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_text",
+    "mistral",
+    "granite",
+    "smollm3",
+    "olmo3",
+    "gemma3_text",
+)
+WITH_VISION = ("qwen3_5", "qwen3_5_moe")  # of such a folder, only the text model is read and trained
 QUIRKS = {
     "qwen2": Quirks(qkv_bias=True),
     "qwen3": Quirks(qk_norm="each head"),
@@ -41,6 +59,7 @@ QUIRKS = {
     "smollm3": Quirks(windows=True),
     "olmo3": Quirks(qk_norm="all heads", windows=True),
     "gemma3_text": Quirks(qk_norm="each head", windows=True, norms=4, own_norm_and_mlp=True),
+    "qwen3_5_text": Quirks(qk_norm="each head", offset_norm=True, gated_attention=True),
 }
 # These compute what policy/layers.py's Attention does. Any other stays, and calls the ring itself.
 REPLACED_ATTENTION = tuple(
@@ -62,6 +81,13 @@ def stated_windows(model: PreTrainedConfig) -> tuple[int | None, ...]:
 def windows_of(model: PreTrainedConfig) -> tuple[int | None, ...]:
     """For each layer, how many keys a query sees, its own among them. None is all before it."""
     return stated_windows(model) if quirks_of(model).windows else (None,) * model.num_hidden_layers
+
+
+def linear_layers(model: PreTrainedConfig) -> tuple[bool, ...]:
+    """For each layer, whether it has the linear attention of policy/linear_attention.py."""
+    if model.model_type != "qwen3_5_text":
+        return (False,) * model.num_hidden_layers
+    return tuple(kind == "linear_attention" for kind in model.layer_types)
 
 
 def logit_divisor(model: PreTrainedConfig) -> float:
@@ -107,6 +133,9 @@ class Shape:
     biases: int  # in a layer's attention
     quirks: Quirks = Quirks()
     windows: tuple[int | None, ...] = ()
+    linear: tuple[bool, ...] = ()  # for each layer, whether its attention is linear
+    linear_heads: tuple[int, int, int, int] = (0, 0, 0, 0)  # its key heads, value heads, and the sizes of each
+    linear_taps: int = 0  # of its convolution
 
     @staticmethod
     def of(model: PreTrainedConfig) -> "Shape":
@@ -118,6 +147,8 @@ class Shape:
         sparse = tuple(has_experts(layer) for layer in range(model.num_hidden_layers))
         qkv_width = (model.num_attention_heads + 2 * model.num_key_value_heads) * model.head_dim
         quirks = quirks_of(model)
+        linear_sizes = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
+        linear_heads: Any = tuple(getattr(model, f"linear_{name}", 0) for name in linear_sizes)
         biases = 0
         if quirks.qkv_bias:
             biases = qkv_width
@@ -140,48 +171,85 @@ class Shape:
             biases=biases,
             quirks=quirks,
             windows=windows_of(model),
+            linear=linear_layers(model),
+            linear_heads=linear_heads,
+            linear_taps=getattr(model, "linear_conv_kernel_dim", 0),
         )
 
     @property
     def against_tp(self) -> str | None:
+        if any(self.linear):
+            return "its linear attention is split by --cp alone"
         return "its norms span all heads, which TP would split" if self.quirks.qk_norm == "all heads" else None
 
     def takes(self, tp: int, cp: int, ep: int) -> bool:
         """Whether its layers can be cut so."""
         divides = self.kv_heads % tp == 0 and (all(self.sparse) or self.mlp_width % tp == 0) and self.experts % ep == 0
-        return divides and (tp == 1 or not self.against_tp)
+        return divides and self.linear_heads[0] % cp == 0 and (tp == 1 or not self.against_tp)
 
     @property
     def root(self) -> int:
         """Parameters outside the layers: embedding, last norm and head."""
         return self.vocab * self.hidden * (1 if self.tied else 2) + self.hidden
 
-    def layer(self, sparse: bool, tp: int = 1) -> int:
+    @property
+    def kinds(self) -> list[tuple[bool, bool]]:
+        """For each layer, whether it is sparse and whether it is linear."""
+        return list(zip(self.sparse, self.linear))
+
+    @property
+    def linear_widths(self) -> tuple[int, int]:
+        """Of linear attention's q, k and v together, and of its v."""
+        key_heads, value_heads, key_dim, value_dim = self.linear_heads
+        return 2 * key_heads * key_dim + value_heads * value_dim, value_heads * value_dim
+
+    def projections(self, linear: bool) -> list[int]:
+        """Each of attention's matrices is the hidden size times one of these."""
+        if linear:
+            qkv, v = self.linear_widths
+            return [qkv, v, self.linear_heads[1], self.linear_heads[1], v]
+        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return [2 * q if self.quirks.gated_attention else q, kv, kv, q]
+
+    def layer(self, sparse: bool, linear: bool, tp: int = 1) -> int:
         """A layer's parameters on one TP rank, without its experts."""
-        split = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden + self.biases
-        normed_heads = self.heads + self.kv_heads if self.quirks.qk_norm == "all heads" else 2 * self.qk_norm
-        whole = self.quirks.norms * self.hidden + normed_heads * self.head_dim
+        split = sum(self.projections(linear)) * self.hidden
+        whole = self.quirks.norms * self.hidden
+        if linear:
+            whole += self.linear_widths[0] * self.linear_taps + 2 * self.linear_heads[1] + self.linear_heads[3]
+        else:
+            split += self.biases
+            normed_heads = self.heads + self.kv_heads if self.quirks.qk_norm == "all heads" else 2 * self.qk_norm
+            whole += normed_heads * self.head_dim
         if sparse:
             return split // tp + whole + self.experts * self.hidden
         return (split + 3 * self.mlp_width * self.hidden) // tp + whole
 
+    def largest_layer(self, tp: int) -> int:
+        return max(self.layer(*kind, tp) for kind in set(self.kinds))
+
     def body(self, experts: float, tp: int = 1) -> float:
         """All layers' parameters on one TP rank that holds this many experts of each."""
-        sparse = sum(self.sparse)
-        dense = (self.layers - sparse) * self.layer(False, tp)
-        return dense + sparse * (self.layer(True, tp) + experts * self.expert)
+        layers = sum(count * self.layer(*kind, tp) for kind, count in Counter(self.kinds).items())
+        return layers + sum(self.sparse) * experts * self.expert
 
     @property
     def expert(self) -> int:
         return 3 * self.expert_width * self.hidden
 
-    def adapters(self, rank: int) -> int:
+    def adapters(self, rank: int, linear: bool = False) -> int:
         """LoRA's parameters in a layer. In a mixture of experts it adapts attention alone."""
-        attention = 4 * self.hidden + 2 * (self.heads + self.kv_heads) * self.head_dim
-        return rank * (attention + (0 if self.experts else 3 * (self.hidden + self.mlp_width)))
+        widths = self.projections(linear) + ([] if self.experts else [self.mlp_width] * 3)
+        return rank * sum(self.hidden + width for width in widths)
 
     def all_adapters(self, rank: int) -> int:
-        return self.layers * self.adapters(rank)
+        return sum(count * self.adapters(rank, linear) for linear, count in Counter(self.linear).items())
+
+    def state_block(self, kv_item: int, item: int, multiple: int) -> int:
+        """vLLM keeps a linear layer's state in a block of its cache, and so makes blocks of this many tokens."""
+        _, value_heads, key_dim, value_dim = self.linear_heads
+        state = 4 * value_heads * key_dim * value_dim + item * self.linear_widths[0] * (self.linear_taps - 1)
+        return multiple * ceil(state / (2 * self.kv_heads * self.head_dim * kv_item * multiple))
 
 
 def parameter_shapes(architecture: PreTrainedConfig) -> dict[str, torch.Size]:
@@ -208,10 +276,16 @@ def forward_flops(model: PreTrainedConfig, tokens: Any, predicted: Any) -> Any:
 
 
 def attention_flops(model: PreTrainedConfig, tokens: Any) -> Any:
-    """Queries meet keys in half of a square, less the corner that a window cuts off."""
+    """Queries meet keys in half of a square, less the corner that a window cuts off.
+
+    In a linear layer, each token takes about four products with the state.
+    """
     windows = windows_of(model)
+    linear = sum(linear_layers(model))
     corners = (windows.count(size) * np.maximum(tokens - size, 0.0) ** 2 for size in set(windows) if size)
-    return 2.0 * model.num_attention_heads * model.head_dim * (len(windows) * (1.0 * tokens) ** 2 - sum(corners))
+    pairs = (len(windows) - linear) * (1.0 * tokens) ** 2 - sum(corners)
+    state = model.linear_num_value_heads * model.linear_key_head_dim * model.linear_value_head_dim if linear else 0
+    return 2.0 * model.num_attention_heads * model.head_dim * pairs + 8.0 * linear * state * tokens
 
 
 def backward_flops(model: PreTrainedConfig, tokens: Any, predicted: Any, frozen: bool) -> Any:
@@ -237,7 +311,12 @@ def _in_config(model: PreTrainedConfig, longest_sample: int) -> Iterator[str]:
         yield "soft-capping"
     if getattr(model, "use_bidirectional_attention", None) or getattr(model, "is_causal", True) is False:
         yield "bidirectional attention"
-    for kind in set(getattr(model, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if model.model_type == "qwen3_5_moe_text":
+        yield "Qwen3.5's mixture of experts"
+    if all(linear_layers(model)):
+        yield "linear attention in every layer"
+    known = {"full_attention", "sliding_attention", *(["linear_attention"] if any(linear_layers(model)) else [])}
+    for kind in set(getattr(model, "layer_types", None) or ()) - known:
         yield f"{kind} layers"
     rope = getattr(model, "rope_parameters", None) or {}
     for part in rope, *rope.values():  # some families have one for each kind of layer
@@ -249,6 +328,11 @@ def _in_config(model: PreTrainedConfig, longest_sample: int) -> Iterator[str]:
 
 
 def _in_modules(architecture: PreTrainedConfig) -> Iterator[str]:
+    if any(linear_layers(architecture)):  # its modules are known
+        import_qwen3_5_without_fla()
+        if architecture.hidden_act != "silu" or architecture.attention_bias:
+            yield "Qwen3.5 with biases, or an activation other than SiLU"
+        return
     with torch.device("meta"):
         whole = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), trust_remote_code=False)
     has_our_experts = architecture.model_type == "qwen3_moe"
@@ -270,6 +354,17 @@ def _in_modules(architecture: PreTrainedConfig) -> Iterator[str]:
     whole.model.layers[0].mlp.get_submodule("experts" if first_is_sparse else "gate_proj")  # raises for another MLP
     if type(attention).__name__ not in REPLACED_ATTENTION:
         yield from _in_forward(whole, architecture)
+
+
+def import_qwen3_5_without_fla() -> None:
+    """Or transformers would call fla on a CPU too, and open a GPU in each process that only lists the parameters."""
+    modules: dict[str, Any] = sys.modules
+    imported, modules["fla"] = modules.get("fla"), None
+    try:
+        importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    finally:
+        del modules["fla"]
+        modules.update({"fla": imported} if imported else {})
 
 
 def _in_forward(whole: Any, architecture: PreTrainedConfig) -> Iterator[str]:

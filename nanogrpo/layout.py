@@ -46,10 +46,11 @@ class Plan:
     replays_routes: bool = False  # the trainer follows the engine's choice of experts, where that is reported
     window: int = 0  # the engine frees what lies further back than this
     windowed_share: float = 0.0  # in that share of its layers
+    state_tokens: int = 0  # a sample's states in linear attention take as much of the cache as this many tokens
 
     def cached(self, tokens: float) -> float:
         """How much of a cache a sample of this length takes, in tokens of all layers."""
-        return tokens - self.windowed_share * max(0, tokens - self.window)
+        return tokens - self.windowed_share * max(0, tokens - self.window) + self.state_tokens
 
     @property
     def trainers(self) -> int:

@@ -10,12 +10,13 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
 from nanogrpo import attention
-from nanogrpo.families import REPLACED_ATTENTION, empty_model, give_memory, logit_divisor, windows_of
+from nanogrpo.families import empty_model, give_memory, logit_divisor, windows_of
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.packing import PackedRow
 from nanogrpo.policy.experts import MixtureOfExperts, RouterReplay
 from nanogrpo.policy.kernels import Kernels
-from nanogrpo.policy.layers import Attention, fast_mlp, fast_norm
+from nanogrpo.policy.layers import fast_attention, fast_mlp, fast_norm
+from nanogrpo.policy.linear_attention import on_packed_rows
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.recompute import Kept, recomputed
 from nanogrpo.policy.truncation import truncated_head
@@ -40,10 +41,10 @@ class Policy(nn.Module):
                 self.set_submodule(name, fast_norm(module, kernels))
         for index, (layer, window) in enumerate(zip(self.model.layers, windows_of(architecture))):
             layer.kept = Kept()
-            if type(layer.self_attn).__name__ in REPLACED_ATTENTION:
-                layer.self_attn = Attention(layer.self_attn, kernels, layer.kept)
-            layer.self_attn.kept = layer.kept
-            layer.self_attn.window = window
+            if hasattr(layer, "linear_attn"):
+                on_packed_rows(layer.linear_attn, kernels)
+            else:
+                layer.self_attn = fast_attention(layer.self_attn, kernels, layer.kept, window)
             if hasattr(layer.mlp, "experts"):
                 layer.mlp = MixtureOfExperts(layer.mlp, kernels, ranks.experts.get_group("ep"), layer.kept, index)
             else:

@@ -20,7 +20,7 @@ from transformers import PreTrainedConfig
 
 from nanogrpo import loss
 from nanogrpo.config import Config
-from nanogrpo.families import backward_flops, forward_flops
+from nanogrpo.families import backward_flops, forward_flops, linear_layers
 from nanogrpo.layout import Plan
 from nanogrpo.sample import Batch, MicroBatch, Minibatch, ReplicaBatch, Sample
 
@@ -42,7 +42,9 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
 
     def add_micro_batches(minibatches: list[Minibatch], indices: NDArray, learning: bool) -> None:
         chosen = [samples[index] for index in indices]
-        rounds, repeats = balance(chosen, plan.tokens_per_gpu * plan.cp, plan.cp, plan.dp, attention_share)
+        rounds, repeats = balance(
+            chosen, plan.tokens_per_gpu * plan.cp, plan.cp, plan.dp, attention_share, any(linear_layers(model))
+        )
         fed = np.array([len(sample) - 1 for sample in chosen])
         forward = forward_flops(model, fed, lengths[indices]) - forward_flops(model, repeats, 0)
         backward = backward_flops(model, fed, lengths[indices], frozen) - backward_flops(model, repeats, 0, frozen)
@@ -86,7 +88,7 @@ def _with_the_same_names(samples: list[Sample]) -> list[Sample]:
 
 
 def balance(
-    samples: Sequence[Sample], capacity: int, cp: int, replicas: int, attention_share: float
+    samples: Sequence[Sample], capacity: int, cp: int, replicas: int, attention_share: float, is_recurrent: bool = False
 ) -> tuple[list[Bins], np.ndarray]:
     """Sample indices as [micro-batch][replica], and how many tokens each sample shares with its row's previous one.
 
@@ -107,7 +109,8 @@ def balance(
         return sum(sum(map(cost_of, row)) for row in rows[::replicas]), rounds
 
     plain_time, plain = side_by_side(spread(lengths, cost(lengths), capacity, replicas), cost(lengths))
-    rows = cut(lengths.tolist(), repeats.tolist(), capacity, replicas)
+    freed = np.zeros_like(repeats) if is_recurrent else repeats  # linear attention repeats a shared prompt
+    rows = cut(lengths.tolist(), freed.tolist(), capacity, replicas)
     repeats[[row[0] for row in rows if row]] = 0
     sharing_time, sharing = side_by_side(rows, cost(lengths) - cost(repeats))
     return (sharing, repeats) if SHARING_OVERHEAD * sharing_time < plain_time else (plain, np.zeros_like(repeats))

@@ -75,6 +75,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for kind in tiny.KINDS | tiny.FAMILY_KINDS:
         tiny.save_model(tiny.make_model(kind), folder / kind)
+    tiny.save_hybrid(folder / "qwen3.5")
     rows = ({"prompt": f"question {index}: {'x' * (index % 7)}", "answer": str(index)} for index in range(42))
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder

@@ -26,7 +26,7 @@ REFUSED = {
     "mixtral": "mlp.gate.weight|experts",
     "qwen2_moe": "mlp.gate.weight|experts",
     "gpt_oss": "sliding window|sinks",
-    "qwen3_5_text": "linear_attention layers",
+    "qwen3_5_moe_text": "Qwen3.5's mixture of experts",
     "qwen3_next": "linear_attention layers",
     "cohere": "LayerNorm",
     "starcoder2": "c_fc",

@@ -1,5 +1,6 @@
 """What a person who edits loss.py can rely on."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ import edits
 import tiny
 from nanogrpo import loss
 from nanogrpo.config import Config
+from nanogrpo.sample import Group, Score
 
 pytestmark = pytest.mark.quick
 
@@ -59,3 +61,48 @@ def test_a_sum_over_a_sample_passes_gradients_on():
 )
 def test_which_groups_are_kept(rewards, settings, outcome):
     assert loss.select(rewards, Config(**settings)) == outcome
+
+
+def test_the_trust_region_masks_only_what_has_moved_far_in_its_advantages_direction():
+    sampler = torch.tensor([0.5, 0.5, 0.5, 0.5, 0.5, 0.001])
+    now = torch.tensor([0.75, 0.75, 0.25, 0.25, 0.65, 0.1])  # the last is 100 times as likely, and still near
+    advantages = torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0, 1.0])
+
+    def gradient(config):
+        logprobs = now.log().requires_grad_()
+        values = logprobs, logprobs, now.log(), sampler.log(), None, advantages, *[now] * 3
+        tokens = loss.Tokens(*values, reward_parts={}, per_token={}, samples=torch.arange(6))
+        return torch.autograd.grad(loss.token_losses(tokens, config)[0].sum(), logprobs)[0].tolist()
+
+    assert gradient(Config()) == pytest.approx([0, 1.5, -0.5, 0, -1.3, -2])
+    assert gradient(Config(trust_region=1)) == pytest.approx([-1.5, 1.5, -0.5, 0.5, -1.3, -2])
+
+
+def test_the_kl_terms_gradient_on_stale_samples_is_on_average_that_on_fresh_ones():
+    """Over a vocabulary of three, each token is weighed by how often the sampler would draw it."""
+    policy, reference = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
+
+    def expected_gradient(sampler):
+        logits = policy.log().requires_grad_()
+        logprobs = logits.log_softmax(0)
+        values = logprobs, logprobs, policy.log(), sampler.log(), reference.log(), *[torch.zeros(3)] * 4
+        tokens = loss.Tokens(*values, reward_parts={}, per_token={}, samples=torch.arange(3))
+        return torch.autograd.grad((loss.token_losses(tokens, Config(kl_coef=1))[0] * sampler).sum(), logits)[0]
+
+    torch.testing.assert_close(expected_gradient(torch.tensor([0.3, 0.3, 0.4])), expected_gradient(policy))
+
+
+def test_on_policy_the_trust_region_changes_no_gradient(models, ranks):
+    batch = tiny.on_policy(tiny.make_batch(), tiny.load_model(models / "qwen3"), 0.8)
+    trainers = [compare.trainer_for(models / "qwen3", tiny.make_plan(), ranks, trust_region=size) for size in (1e-4, 1)]
+    narrow, off = (compare.step(trainer, batch) for trainer in trainers)
+    assert narrow == off and narrow["masked_share"] == narrow["far_ratio_share"] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "second", "outcome"), [({}, [1, 1], "flat"), ({}, [0, 2], "kept"), (dict(teacher="t"), [1, 1], "kept")]
+)
+def test_a_teacher_or_a_dense_reward_keeps_a_group_of_equal_rewards(settings, second, outcome):
+    scores = [Score(2.0, per_token={"dense": np.array(values)}) for values in ([1, 1], second)]
+    group = Group(0, None, dict.fromkeys(range(2)), scores=dict(enumerate(scores)))
+    assert loss.judge(group, Config(**settings)) == outcome

@@ -134,13 +134,16 @@ def test_a_wide_gap_stops_a_run_only_at_first_and_bad_gradients_only_in_a_row(ca
         warn_of_settings(config)
         guards = Guards(config)
         for step, (gap, skipped) in enumerate(stats, 1):
-            guards.check_step(step, {"logprob_gap": gap, "skipped_updates": skipped})
+            guards.check_step(step, {"logprob_gap": gap, "skipped_updates": skipped, "far_ratio_share": gap / 4})
         return capsys.readouterr().out
 
     assert "differ by 0.60 nats" in steps(Config(), (0.1, 0), (0.6, 0))
     assert "--minibatches" in steps(Config(clip_high=0.3)) and "--eval-temperature" in steps(Config(eval_samples=4))
     assert steps(Config(replay="file"), (0.6, 0)) == ""
-    assert "importance weight" in steps(Config(top_p=0.9)) and "importance weight" in steps(Config(top_k=5))
+    assert "--top-k 128" in steps(Config(top_p=0.9)) and steps(Config(top_p=0.9, top_k=5)) == ""
+    assert steps(Config(), (0.1, 0), *[(0.4, 0)] * 5).count("10% of the tokens are over twice") == 3
+    with pytest.raises(UserError):
+        steps(Config(top_p=0.9), (0.6, 0))
     assert steps(Config(), (0, 1), (0, 1), (0, 0), (0, 1)).count("skipped") == 3
     for stats in [(0.6, 0)], [(float("nan"), 0)], [(0, 1)] * 3:
         with pytest.raises(UserError):

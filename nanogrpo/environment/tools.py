@@ -126,7 +126,7 @@ class CallOfTool(UserCall):
 class CallOfEnv(CallOfTool):
     def result(self) -> ToolResult:
         if not isinstance(self.value, str | None):
-            raise TypeError(f"it returned a {type(self.value).__name__}, and not the user's message or None")
+            raise TypeError(f"it returned the type {type(self.value).__name__}, and not the user's message or None")
         return ToolResult(str(self.value or "").encode(errors="replace").decode(), ends_episode=self.value is None)
 
 

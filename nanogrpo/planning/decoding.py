@@ -45,6 +45,8 @@ def obstacle(name: str, config: Config, shape: Shape, hardware: Hardware, engine
         return "it needs vLLM"
     if SAME_IN_ENGINE_ARGS[name] in json.loads(config.engine_args):
         return f"--engine-args sets {SAME_IN_ENGINE_ARGS[name]} too"
+    if name == "draft_tokens" and any(shape.linear):
+        return "drafts are reported to corrupt the state of linear attention"
     if hardware.is_gpu:
         needs_flashinfer = name == "kv_dtype" and hardware.capability != HOPPER
         return NO_FLASHINFER if needs_flashinfer and _lacks_flashinfer(config) else None

@@ -8,7 +8,7 @@ from math import ceil
 from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
-from nanogrpo.families import Shape
+from nanogrpo.families import Shape, linear_layers
 from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS, PREFILL_TOKENS, SYNC_BUCKET_BYTES, Plan
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.policy.teacher import teacher_of
@@ -27,7 +27,7 @@ def kv_bytes_per_token(architecture: PreTrainedConfig, dtype: str, engine_tp: in
     """On each GPU of an engine. With more GPUs than KV heads, vLLM repeats the heads."""
     item = 1 if dtype.startswith("fp8") else ITEM_BYTES[dtype]
     heads = max(1, architecture.num_key_value_heads // engine_tp)
-    return 2 * architecture.num_hidden_layers * heads * architecture.head_dim * item
+    return 2 * linear_layers(architecture).count(False) * heads * architecture.head_dim * item
 
 
 def engine_weight_bytes(shape: Shape, plan: Plan, experts: int) -> float:
@@ -126,9 +126,9 @@ class Memory:
         tokens = max(plan.tokens_per_gpu, self.longest_part(plan))
         state = self.state(plan)
         head = shape.vocab * shape.hidden
-        layer = max(shape.layer(sparse, plan.tp) for sparse in set(shape.sparse))
+        layer = shape.largest_layer(plan.tp)
         experts = shape.experts // plan.ep * shape.expert
-        adapters = shape.adapters(self.config.lora_rank or 0)
+        adapters = shape.adapters(self.config.lora_rank or 0, any(shape.linear))
         all_adapters = shape.all_adapters(self.config.lora_rank or 0)
         layer += adapters
         if plan.reduce_once:  # whole weights, and whole fp32 gradients in place of shards
@@ -141,15 +141,15 @@ class Memory:
             gathered = item * (shape.root + max(layer, experts))
             at_work = item * max(layer, experts)
 
-        kept = {sparse: sum(self.kept_per_token(plan, sparse, imbalance)) for sparse in set(shape.sparse)}
+        kept = {kind: sum(self.kept_per_token(plan, *kind, imbalance)) for kind in set(shape.kinds)}
         hidden = item * shape.hidden / plan.tp
         held = [
-            self.kept_for_recomputation(plan, sparse, imbalance) if index < plan.recompute_layers else kept[sparse]
-            for index, sparse in enumerate(shape.sparse)
+            self.kept_for_recomputation(plan, *kind, imbalance) if index < plan.recompute_layers else kept[kind]
+            for index, kind in enumerate(shape.kinds)
         ]
         saved = sum(held)
         last_layer = held[-1]
-        working = max(kept[sparse] + self.flowing_per_token(plan, sparse, imbalance) for sparse in kept) - last_layer
+        working = max(kept[kind] + self.flowing_per_token(plan, *kind, imbalance) for kind in kept) - last_layer
         in_head = self.head_workspace(plan, tokens)
         # No flash kernel takes fp32 on a GPU, and the plain one holds three matrices of scores.
         is_quadratic = self.hardware.is_gpu and plan.dtype == "float32"
@@ -183,9 +183,7 @@ class Memory:
     def teachers_forward(self, plan: Plan, shape: Shape, tokens: int, gathered: float) -> tuple[float, float, float]:
         """It saves nothing. FSDP gathers its embedding and head through a buffer, and then a layer ahead."""
         item = ITEM_BYTES[plan.dtype]
-        layer = (
-            max(shape.layer(sparse, plan.tp) for sparse in set(shape.sparse)) + shape.experts // plan.ep * shape.expert
-        )
+        layer = shape.largest_layer(plan.tp) + shape.experts // plan.ep * shape.expert
         mlp = max(3 * shape.mlp_width, shape.top_k * (2 * shape.hidden + 3 * shape.expert_width))
         at_work = item * tokens * (4 * shape.hidden + mlp) / plan.tp
         logits = 4 * min(FUSED_HEAD_CHUNK_TOKENS, tokens) * shape.vocab
@@ -204,12 +202,12 @@ class Memory:
             logits = 2 * 4 * min(HEAD_CHUNK_TOKENS, tokens) * shape.vocab
         return item * weight + logits + 4 * tokens * shape.hidden / plan.tp
 
-    def kept_for_recomputation(self, plan: Plan, sparse: bool, imbalance: float) -> float:
+    def kept_for_recomputation(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> float:
         """Bytes for each token that a recomputed layer holds until its backward."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
         size: float = item * shape.hidden
-        if plan.keep_attention:
+        if plan.keep_attention and not linear:
             size += shape.heads * (item * shape.head_dim + 4)
         if sparse:  # each copy's expert and its places in the two permutations, all int64
             indices = 3 + 2 * imbalance if plan.ep > 1 else 3
@@ -218,7 +216,7 @@ class Memory:
             size += shape.top_k * imbalance * item * shape.hidden
         return size / plan.tp
 
-    def kept_per_token(self, plan: Plan, sparse: bool, imbalance: float) -> tuple[float, float]:
+    def kept_per_token(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> tuple[float, float]:
         """Bytes that a layer's attention and its MLP save for their backward."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
@@ -230,6 +228,12 @@ class Memory:
         norms = shape.quirks.norms / 2 * shape.hidden / plan.tp  # around attention, and as many around the MLP
         normed = norms + (q + kv if shape.qk_norm else 0)
         attention = norm * normed + item * (shape.hidden + 2 * q + 2 * kv)
+        if shape.quirks.gated_attention:  # the gate's sigmoid, and its product with the output
+            attention += item * 2 * q
+        if linear:  # qkv before and after the convolution, a matrix for each chunk of 64, and the gated norm
+            qkv, v = shape.linear_widths
+            attention = norm * norms + item * (shape.hidden + 2 * qkv + 64 * shape.linear_heads[1] + 4 * v)
+            attention += 0 if self.hardware.is_gpu else 4 * 20 * v  # transformers' own code, all in fp32
         if sparse:  # each copy of a token, on its expert's rank: the input, the MLP, and that times the router's weight
             copy = imbalance * (shape.hidden + (widths + 1) * shape.expert_width)
             mlp = (shape.hidden + shape.top_k * copy) / plan.tp
@@ -237,7 +241,7 @@ class Memory:
             mlp = shape.hidden + widths * shape.mlp_width / plan.tp
         return attention, norm * norms + item * mlp
 
-    def flowing_per_token(self, plan: Plan, sparse: bool, imbalance: float) -> float:
+    def flowing_per_token(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> float:
         """Bytes that are under way inside the layer at work, beyond what it saves."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
@@ -254,7 +258,10 @@ class Memory:
         heads: float = 2 * shape.heads + 2 * shape.kv_heads if plan.cp == 1 else 6 * shape.heads + 14 * shape.kv_heads
         if any(shape.windows):  # every rank's keys are gathered and copied, and their gradient is summed in fp32
             heads = max(heads, 3 * shape.heads + (4 + (2 + 8 / item) * plan.cp) * shape.kv_heads)
-        attention = item * heads * shape.head_dim / plan.tp - self.kept_per_token(plan, sparse, imbalance)[1]
+        width = heads * shape.head_dim / plan.tp
+        if linear:  # the state at each chunk of 64 and its gradient, and those of fla's factors
+            width = (2 * shape.linear_heads[2] / 64 + 10) * shape.linear_widths[1]
+        attention = item * width - self.kept_per_token(plan, sparse, linear, imbalance)[1]
         return item * shape.hidden / plan.tp + max(item * mlp, attention)
 
     def engine(self, plan: Plan, kv_tokens: int) -> Parts:

@@ -82,6 +82,8 @@ class Planner:
             obstacle = f"it has no attention kernel for heads of size {shape.head_dim}"
         elif on_cpu and shape.experts and shape.hidden % 32:
             obstacle = "on a CPU its experts need a hidden_size that is a multiple of 32"
+        elif any(shape.linear) and (self.dtype != "bfloat16" or (on_cpu and shape.linear_heads[2:] != (128, 128))):
+            obstacle = "its linear attention needs --dtype bfloat16, and on a CPU heads of size 128"
         if config.engine == "vllm" and obstacle:
             raise UserError(f"--engine vllm cannot run here: {obstacle}. Use --engine transformers.")
         return "transformers" if obstacle or config.engine == "transformers" else "vllm"
@@ -91,7 +93,9 @@ class Planner:
         if self.engine != "vllm":
             return [1]
         shape = self.shape
-        sizes = _divisors(self.hardware.gpus, shape.heads, ceil(shape.vocab / 64) * 64, shape.expert_width)
+        sizes = _divisors(
+            self.hardware.gpus, shape.heads, ceil(shape.vocab / 64) * 64, shape.expert_width, shape.linear_heads[0]
+        )
         sizes = [n for n in sizes if (shape.kv_heads % n == 0 or n % shape.kv_heads == 0) and n <= (shape.experts or n)]
         return [n for n in sizes if self.in_node(n) and (all(shape.sparse) or shape.mlp_width % n == 0)]
 
@@ -219,12 +223,11 @@ class Planner:
             most = min(most, max(8, ceil(config.prompts_per_step * config.group_size / engines)))
         # vLLM frees a window's blocks whole, and holds one more. The transformers engine frees nothing.
         windows = [size + KV_BLOCK_TOKENS for size in self.shape.windows if size and self.engine == "vllm"]
-        in_engine_args = str(json.loads(config.engine_args).get("kv_cache_dtype"))
-        kv_dtype = "fp8" if self.decoding.get("kv_dtype") or "fp8" in in_engine_args else self.dtype
         return Plan(
-            kv_bytes=kv_bytes_per_token(self.architecture, kv_dtype, layout["engine_tp"]),
+            kv_bytes=kv_bytes_per_token(self.architecture, self.kv_dtype, layout["engine_tp"]),
             replays_routes=self.training and config.router_replay and bool(self.shape.experts),
             window=max(windows, default=0),
+            state_tokens=self.state_tokens,
             windowed_share=len(windows) / self.shape.layers,
             gpus=self.hardware.gpus,
             engine=self.engine,
@@ -277,8 +280,24 @@ class Planner:
             tokens = min(tokens, CPU_KV_BYTES / token_bytes / plan.engine_tp)
         return max(self.kv_tokens_for(1), int(tokens) // KV_BLOCK_TOKENS * KV_BLOCK_TOKENS)
 
+    @property
+    def kv_dtype(self) -> str:
+        in_engine_args = str(json.loads(self.config.engine_args).get("kv_cache_dtype"))
+        return "fp8" if self.decoding.get("kv_dtype") or "fp8" in in_engine_args else self.dtype
+
+    @property
+    def state_tokens(self) -> int:
+        """In each linear layer a sample may hold two states, each in a block. Its last block of keys is part empty."""
+        shape = self.shape
+        if not any(shape.linear):
+            return 0
+        item = ITEM_BYTES[self.dtype]
+        block = shape.state_block(ITEM_BYTES.get(self.kv_dtype, 1), item, 16 if self.hardware.is_gpu else 128)
+        return block * (2 * ceil(sum(shape.linear) / shape.linear.count(False)) + 1)
+
     def kv_tokens_for(self, samples: int) -> int:
-        blocks = ceil((self.config.max_prompt_tokens + self.config.longest_response) / KV_BLOCK_TOKENS)
+        longest = self.config.max_prompt_tokens + self.config.longest_response
+        blocks = ceil((longest + self.state_tokens) / KV_BLOCK_TOKENS)
         return (ceil(samples * blocks / KV_FILL) + 3) * KV_BLOCK_TOKENS
 
     def shortfall(self, plan: Plan) -> tuple[str, float]:

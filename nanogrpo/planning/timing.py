@@ -107,7 +107,8 @@ class Costs:
         return max(self.decode_on_gpu(samples, kv_tokens), HOST_DECODE_SECONDS + samples * self.host_per_sample)
 
     def decode_on_gpu(self, samples: float, kv_tokens: float) -> float:
-        """It reads the cache, and then does the larger of reading the weights and the arithmetic."""
+        """It reads the cache, in which linear attention's states count twice as they are written too. Then it does
+        the larger of reading the weights and the arithmetic."""
         shape = self.shape
         tp = self.plan.engine_tp
         rows = samples * (1 + drafts_at(self.plan.draft_tokens, samples))

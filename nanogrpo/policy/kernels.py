@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
+from nanogrpo.families import linear_layers, quirks_of
 from nanogrpo.policy import flash
 from nanogrpo.policy.flash import Merge, PlainMerge, Selection
 from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
 from nanogrpo.policy.liger_cache import keep_compiled_head
+from nanogrpo.policy.linear_attention import fla_delta_rule, plain_delta_rule
 from nanogrpo.policy.trial import Results, Trial
 
 
@@ -30,6 +32,17 @@ def liger_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     from liger_kernel.ops import LigerRMSNormFunction
 
     return LigerRMSNormFunction.apply(x, weight, eps, 0.0, "llama", False)  # False: leave the incoming gradient alone
+
+
+def plain_offset_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """It scales by 1 + weight, a sum that bf16 would round too coarsely."""
+    return F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
+
+
+def liger_offset_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    from liger_kernel.ops import LigerRMSNormFunction
+
+    return LigerRMSNormFunction.apply(x, weight, eps, 1.0, "gemma", False)
 
 
 def plain_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,6 +182,8 @@ class Kernels:
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_rope
     gate_up: Callable[[Tensor], Tensor] = plain_gate_up
     merge: Merge = PlainMerge()
+    offset_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None  # these two only for a family that has them
+    delta_rule: Callable[..., Tensor] | None = None
 
     def ends_of(self, counts: Tensor) -> Tensor:
         """For `grouped`. A loop needs them on the host, and so waits for the GPU here alone."""
@@ -177,7 +192,8 @@ class Kernels:
 
     def describe(self) -> str:
         chosen = self.attention, self.merge, self.rope, self.rms_norm, self.swiglu, self.head
-        return "\n".join([*self.notes, f"kernels: {', '.join(map(_name, chosen))}"])
+        names = map(_name, filter(None, [*chosen, self.offset_norm, self.delta_rule]))
+        return "\n".join([*self.notes, f"kernels: {', '.join(names)}"])
 
 
 def candidates(
@@ -212,12 +228,18 @@ def candidates(
             (plain_head, True),
         ],
     }
+    if quirks_of(model).offset_norm:
+        offers["offset_norm"] = [(liger_offset_norm, on_gpu), (plain_offset_norm, True)]
+    if any(linear_layers(model)):
+        offers["delta_rule"] = [(fla_delta_rule, on_gpu), (plain_delta_rule, True)]
     return {kind: [kernel for kernel, applies in kernels if applies] for kind, kernels in offers.items()}
 
 
-def choose_kernels(model: PreTrainedConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False) -> Kernels:
+def choose_kernels(
+    model: PreTrainedConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False, cp: int = 1
+) -> Kernels:
     """`frozen` weights, as under LoRA, take other branches of some kernels."""
-    trial = Trial(model, device, dtype, frozen)
+    trial = Trial(model, device, dtype, frozen, cp)
     notes: list[str] = []
 
     def first_right(run: Callable[[Any], Results], kernels: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Replacements for transformers' norm, attention and MLP, with its parameter names and the chosen kernels."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from nanogrpo.attention import Ring
+from nanogrpo.families import REPLACED_ATTENTION
 from nanogrpo.policy.kernels import Kernels, plain_rms_norm, plain_swiglu
 from nanogrpo.policy.recompute import Kept
 
@@ -18,14 +20,14 @@ def local(weight: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, weight: nn.Parameter, eps: float, kernels: Kernels) -> None:
+    def __init__(self, weight: nn.Parameter, eps: float, kernel: Callable[[Tensor, Tensor, float], Tensor]) -> None:
         super().__init__()
         self.weight = weight
         self.eps = eps
-        self.kernels = kernels
+        self.kernel = kernel
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, local(self.weight), self.eps)
+        return self.kernel(x, local(self.weight), self.eps)
 
 
 class OwnNorm(nn.Module):
@@ -41,19 +43,24 @@ class OwnNorm(nn.Module):
 
 
 def fast_norm(original: Any, kernels: Kernels) -> nn.Module:
-    """Ours, if it gives the same numbers. Gemma's multiplies by 1 + weight."""
+    """One of ours, if it gives the same numbers."""
     own = OwnNorm(original)
     eps = getattr(original, "variance_epsilon", getattr(original, "eps", 0.0))
     x = torch.linspace(-1, 2, original.weight.numel()).view(original.weight.shape)
     weight = x.cos()
-    is_alike = torch.allclose(own.formula(x, weight), plain_rms_norm(x, weight, eps), atol=1e-5)
-    return RMSNorm(original.weight, eps, kernels) if is_alike else own
+    for kernel, factor in (kernels.rms_norm, weight), (kernels.offset_norm, 1 + weight):
+        if kernel and torch.allclose(own.formula(x, weight), plain_rms_norm(x, factor, eps), atol=1e-5):
+            return RMSNorm(original.weight, eps, kernel)
+    return own
 
 
 class Attention(nn.Module):
     """For families.REPLACED_ATTENTION. transformers' own has no place to put a fused RoPE."""
 
-    def __init__(self, original: Any, kernels: Kernels, kept: Kept) -> None:
+    kept: Kept
+    window: int | None
+
+    def __init__(self, original: Any, kernels: Kernels) -> None:
         super().__init__()
         self.q_proj = original.q_proj
         self.k_proj = original.k_proj
@@ -64,8 +71,6 @@ class Attention(nn.Module):
         self.head_dim = original.head_dim
         self.scale = original.scaling
         self.kernels = kernels
-        self.kept = kept
-        self.window: int | None = None
 
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], ring: Ring, **_: Any
@@ -77,6 +82,14 @@ class Attention(nn.Module):
         q, k = self.kernels.rope(q, k, *position_embeddings)
         out = ring.attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), self.scale, self.window, self.kept)
         return self.o_proj(out.flatten(1)[None]), None
+
+
+def fast_attention(original: Any, kernels: Kernels, kept: Kept, window: int | None) -> nn.Module:
+    """Ours, or else the family's own, which calls the ring through attention.register."""
+    module = Attention(original, kernels) if type(original).__name__ in REPLACED_ATTENTION else original
+    module.kept = kept
+    module.window = window
+    return module
 
 
 class MLP(nn.Module):

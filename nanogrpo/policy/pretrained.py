@@ -16,19 +16,24 @@ import huggingface_hub
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
-from nanogrpo.families import FAMILIES, parameter_shapes, unsupported
+from nanogrpo.families import FAMILIES, WITH_VISION, parameter_shapes, unsupported
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # Only these are passed on with a trained model. A local folder may also hold its owner's notes and keys.
 MODELS_OWN_FILES = """
     config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
     vocab.json vocab.txt merges.txt tekken.json chat_template.jinja chat_template.json *.model *.tiktoken
+    preprocessor_config.json video_preprocessor_config.json processor_config.json untrained.bin
 """.split()
+UNTRAINED_FILE = "untrained.bin"  # in a checkpoint. It is safetensors, under a name that a resume passes over.
+UNTRAINED_PARTS = ("model.visual.", "mtp.")
+BESIDE_VISION = "model.language_model."  # where such a folder has the text model's "model."
 # Without one of these, a model that has it would silently be another.
 DECISIVE_FILES = ["tokenizer_config.json", "chat_template.jinja", "generation_config.json", "adapter_config.json"]
 COMMITS: dict[str, str] = {}  # by hub name, the one commit that this run reads, whatever is pushed meanwhile
@@ -95,6 +100,9 @@ def read_architecture(config: Config) -> PreTrainedConfig:
         model = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:
         raise UserError(f"transformers refuses {path}: {' '.join(str(error).split())[:200]}") from error
+    if family in WITH_VISION:
+        model.text_config.quantization_config = getattr(model, "quantization_config", None)
+        model = model.text_config
     model.return_dict = True
     length = config.max_prompt_tokens + config.longest_response
     with contextlib.suppress(Exception):  # a model that has no one size of head is refused below
@@ -175,7 +183,9 @@ class StoredWeights:
                 elif shards:
                     self.pieces[key].append(StoredBlock(file, key, shards[key]["saved_offsets"], shape))
                 else:
-                    self.pieces[key] = [StoredBlock(file, key, [0] * len(shape), shape)]
+                    self.pieces[key.replace(BESIDE_VISION, "model.")] = [
+                        StoredBlock(file, key, [0] * len(shape), shape)
+                    ]
 
     def find(self, name: str, shape: Sequence[int], tied: bool) -> list[StoredBlock]:
         """A tied matrix may be stored under either of its names."""
@@ -186,6 +196,10 @@ class StoredWeights:
         if stored_shape != list(shape) or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
             raise UserError(f"{self.folder} has no {name} of shape {list(shape)}. Does its config.json match?")
         return pieces
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """One that is stored whole."""
+        return self.pieces[name][0].file.get_tensor(self.pieces[name][0].key)
 
     def fill(self, block: torch.Tensor, start: Sequence[int], pieces: list[StoredBlock]) -> torch.Tensor:
         """Read only the part of a parameter that `block` covers."""
@@ -213,7 +227,7 @@ def check_weights(model: str, architecture: PreTrainedConfig) -> None:
     for name, shape in shapes.items():
         stored.find(name, shape, architecture.tie_word_embeddings)
     if architecture.tie_word_embeddings and stored.pieces[HEAD] and stored.pieces[EMBEDDING]:
-        head, embedding = (stored.pieces[name][0].file.get_tensor(name) for name in (HEAD, EMBEDDING))
+        head, embedding = (stored.tensor(name) for name in (HEAD, EMBEDDING))
         if not torch.equal(head, embedding):
             raise UserError(
                 f"config.json of {model} ties the head to the embedding, but its files hold a different head, which "
@@ -232,9 +246,18 @@ def read_small_files(model: str) -> dict[str, bytes]:
     return files
 
 
+def has_vision(small_files: dict[str, bytes]) -> bool:
+    return json.loads(small_files["config.json"])["model_type"] in WITH_VISION
+
+
 def small_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
     """With these, a saved model is prompted and stops as it did in training."""
     files = read_small_files(config.model)
+    if has_vision(files) and UNTRAINED_FILE not in files:
+        stored = StoredWeights(weight_files(config.model))
+        files[UNTRAINED_FILE] = save(
+            {name: stored.tensor(name) for name in stored.pieces if name.startswith(UNTRAINED_PARTS)}
+        )
     if template := read_chat_template(config):  # transformers prefers it to tokenizer_config.json's
         files["chat_template.jinja"] = template.encode()
     if template or config.has_turns:
@@ -314,6 +337,7 @@ def eos_ids(model: str, tokenizer: Any) -> list[int]:
     ids = {tokenizer.eos_token_id}
     folder = model_folder(model, SMALL_FILES)
     for path in (folder / "config.json", folder / "generation_config.json"):
-        named = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        ids.update(named if isinstance(named, list) else [named])
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        for named in settings.get("eos_token_id"), (settings.get("text_config") or {}).get("eos_token_id"):
+            ids.update(named if isinstance(named, list) else [named])
     return sorted(ids - {None})

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from nanogrpo.families import windows_of
+from nanogrpo.families import Shape, windows_of
 from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Spans
+from nanogrpo.policy.linear_attention import Heads, Sequences
 
 Results = Iterator[Tensor]
 Kernel = Callable[..., Any]
@@ -28,13 +29,17 @@ ATTENTION_BLOCKS = [
     ([18, 2], [9, 1]),
 ]
 WINDOW_BLOCKS = [([300, 1, 34], [300, 1, 34], 8), ([300, 1, 34], [449, 9, 183], 150), ([9, 1], [16, 8], 8)]
+DELTA_RULE_LENGTHS = [150, 1, 34]  # several of fla's chunks, and less than the convolution's width
 HEAD_TOKENS = 1100  # several of Liger's chunks, and a ragged last tile
 SMALL_VOCABULARY = 1152
 SHORT_NORM_ROWS = 2**15 + 32  # from 2**15 on, Liger has another kernel for short rows
 
 
 class Trial:
-    def __init__(self, model: PreTrainedConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False) -> None:
+    def __init__(
+        self, model: PreTrainedConfig, device: torch.device, dtype: torch.dtype, frozen: bool = False, cp: int = 1
+    ) -> None:
+        self.cp = cp
         self.frozen = frozen
         self.model = model
         self.device = device
@@ -77,6 +82,23 @@ class Trial:
     def rms_norm(self, kernel: Kernel) -> Results:
         for shape in (1, 37, self.model.hidden_size), (1, SHORT_NORM_ROWS, self.model.head_dim):
             yield from self.with_weight(kernel, self.random(*shape), self.random(shape[-1]), 1e-6)
+
+    offset_norm = rms_norm
+
+    def delta_rule(self, kernel: Kernel) -> Results:
+        """With one CP rank's heads. fla tunes itself for their number, which takes minutes the first time."""
+        keys, values, *dims = Shape.of(self.model).linear_heads
+        heads = Heads(keys // self.cp, values // self.cp, *dims)
+        tokens = sum(DELTA_RULE_LENGTHS)
+        decay, beta = self.random(2, tokens, heads.values).sigmoid()
+        conv = self.random(sum(heads.widths), self.model.linear_conv_kernel_dim) / 2
+        inputs = [
+            self.random(tokens, len(conv)),
+            conv,
+            -decay.float() / 20,
+            beta,
+        ]  # a long memory, so that a leak shows
+        return self.with_gradients(kernel, inputs, heads, Sequences.of(DELTA_RULE_LENGTHS, self.device))
 
     def rope(self, kernel: Kernel) -> Results:
         model = self.model

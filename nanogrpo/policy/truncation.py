@@ -25,7 +25,9 @@ class TruncatedSoftmax:
     def forward(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         kept = (logits.gather(1, targets.clamp(min=0)) / temperature).masked_fill_(targets < 0, -torch.inf)
         lse = kept.logsumexp(-1)
-        return torch.stack([kept[:, 0] - lse, torch.special.entr(kept.softmax(-1)).sum(-1), lse])
+        logprobs = kept - lse[:, None]
+        entropy = -(logprobs.exp() * logprobs.masked_fill(targets < 0, 0)).sum(-1)
+        return torch.stack([logprobs[:, 0], entropy, lse])
 
     def backward(
         self, logits: Tensor, first_column: int, upstream: Upstream, temperature: float, dtype: torch.dtype

@@ -1,18 +1,20 @@
 """Workarounds for vLLM, away from engine.py. The first three are for its CPU build alone."""
 
+import importlib.util
 import os
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch.distributed as dist
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
-from nanogrpo.families import Weights, windows_of
+from nanogrpo.families import Shape, Weights, windows_of
 
 
 def repack_weights(model: Any) -> None:
@@ -56,9 +58,51 @@ def users_allocator_settings() -> str:
 def cache_blocks_for(architecture: PreTrainedConfig, kv_tokens: int, longest_sample: int, block_tokens: int) -> int:
     """Where only some layers have a window, vLLM puts like layers into equal groups, and a block serves one group."""
     kinds = Counter(windows_of(architecture)).values()
-    group = max(kinds) if max(kinds) < 1.5 * min(kinds) else min(kinds)
+    group = _group_size(kinds)
     one_sample = sum(ceil(layers / group) for layers in kinds) * (ceil(longest_sample / block_tokens) + 1)
     return max(kv_tokens * sum(kinds) // group // block_tokens, one_sample) + 2  # vLLM keeps one block to itself
+
+
+def adapt_to_linear_attention(
+    fixed: dict[str, Any], tunable: dict[str, Any], extra: dict[str, Any], architecture: PreTrainedConfig, on_gpu: bool
+) -> None:
+    """Change the engine's options: ours that are fixed, ours that the user may change, and the user's."""
+    shape = Shape.of(architecture)
+    small_block = fixed["block_size"]
+    item = 2 if fixed["dtype"] == "bfloat16" else 4
+    kv_item = 1 if "fp8" in (fixed | extra).get("kv_cache_dtype", "") else item
+    block = shape.state_block(kv_item, item, small_block)
+    linear = sum(shape.linear)
+    full = shape.layers - linear
+    group = _group_size([linear, full])
+    kv_tokens = tunable["num_gpu_blocks_override"] * small_block
+    one_sample = ceil(full / group) * (ceil(fixed["max_model_len"] / block) + 1) + 2 * ceil(linear / group)
+    blocks = max(kv_tokens * full // group // block, one_sample) + 2
+
+    fixed["block_size"] = block
+    fixed["speculative_config"] = None  # drafts are reported to corrupt the states
+    extra["hf_overrides"]["architectures"] = ["Qwen3_5ForCausalLM"]  # without the vision tower
+    tunable["num_gpu_blocks_override"] = blocks
+    tunable["max_num_seqs"] = min(tunable["max_num_seqs"], blocks - 1)  # a CUDA graph needs a block for each
+    tunable["max_num_batched_tokens"] = max(tunable["max_num_batched_tokens"], block)
+    tunable["prefix_match_unit"] = 16  # or siblings would share nothing of a prompt that is shorter than a block
+    if not on_gpu and not importlib.util.find_spec("torchvision"):
+        _import_qwen3_5_without_torchvision()
+
+
+def _import_qwen3_5_without_torchvision() -> None:
+    from vllm import ModelRegistry
+
+    for name in "qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl":
+        sys.modules.setdefault(f"transformers.models.{name}", MagicMock())
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+
+    ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)  # or a subprocess would import it again
+
+
+def _group_size(layers_of_each_kind: Collection[int]) -> int:
+    most, least = max(layers_of_each_kind), min(layers_of_each_kind)
+    return most if most < 1.5 * least else least
 
 
 @contextmanager

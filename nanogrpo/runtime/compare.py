@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
-from nanogrpo.families import quirks_of
+from nanogrpo.families import Shape, quirks_of
 from nanogrpo.layout import Plan, build_ranks
 from nanogrpo.packing import split
 from nanogrpo.policy.pretrained import read_architecture
@@ -27,6 +27,7 @@ from nanogrpo.train import build_trainer
 
 SMALL = dict(vocab_size=320, hidden_size=128, intermediate_size=128, num_attention_heads=4, num_key_value_heads=2)
 SMALL |= dict(head_dim=32, moe_intermediate_size=64, pad_token_id=0)
+SMALL |= dict(linear_num_key_heads=4, linear_num_value_heads=8, linear_key_head_dim=16, linear_value_head_dim=16)
 MOST_LAYERS = 6  # enough for every family's pattern of windows
 WINDOW = 12
 PROMPT = 41  # long enough to be shared
@@ -89,7 +90,7 @@ def layouts(architecture: PreTrainedConfig, ranks: int) -> list[Plan]:
     sizes = dict(gpus=ranks, rollout_gpus=0, engine_tp=1, tp=1, cp=ranks, ep=1, tokens_per_gpu=256, recompute_layers=1)
     unused = dict(rollout_kv_tokens=0, lender_kv_tokens=0, engine_max_samples=0, kv_bytes=0)
     plan = Plan(engine=None, dtype="float32", reduce_once=False, offload=False, **sizes, **unused)  # type: ignore[arg-type]
-    takes_tp = ranks == 2 and quirks_of(architecture).qk_norm != "all heads"
+    takes_tp = ranks == 2 and not Shape.of(architecture).against_tp
     return [plan, replace(plan, cp=1, tp=2)] if takes_tp else [plan]
 
 

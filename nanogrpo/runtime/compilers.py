@@ -37,6 +37,7 @@ def set_up_caches() -> None:
         "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": 1,
         "HUMMING_DISABLE_PARALLEL_BUILD": 1,  # or importing vLLM starts two more processes
         "FLASHINFER_LOGGING_LEVEL": "ERROR",
+        "TRITON_PRINT_AUTOTUNING": 0,  # or vLLM has it print a line for each configuration of fla's
     }
     for name, value in settings.items():
         os.environ.setdefault(name, str(value))

@@ -1,7 +1,7 @@
 """An engine for machines without vLLM: transformers' model, on a batch that samples join and leave at any step."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
 from nanogrpo.config import MOST_KEPT_TOKENS, Config
-from nanogrpo.families import Weights, empty_model, give_memory, logit_divisor, windows_of
+from nanogrpo.families import Weights, empty_model, give_memory, linear_layers, logit_divisor, windows_of
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.policy.head import fp32_product
+from nanogrpo.policy.linear_attention import States, with_states
 from nanogrpo.policy.pretrained import StoredWeights, weight_files
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
 from nanogrpo.sampler import Output
@@ -31,6 +32,7 @@ class Request:
     tokens_left: int
     decoding: Decoding
     random: np.random.Generator
+    states: States = field(default_factory=dict)  # of linear attention
 
 
 class TransformersEngine:
@@ -48,6 +50,13 @@ class TransformersEngine:
         self.model = empty_model(architecture, dtype=self.dtype, attn_implementation="nanogrpo_cached")
         give_memory(self.model, parameters=self.device, buffers=self.device)
         self.model.eval().requires_grad_(False).tie_weights()
+        self.cache_index: dict[int, int] = {}  # by layer, but for those with linear attention
+        for index, (layer, is_linear) in enumerate(zip(self.model.model.layers, linear_layers(architecture))):
+            if is_linear:
+                layer.linear_attn.forward = with_states(layer.linear_attn)
+            else:
+                self.cache_index[index] = len(self.cache_index)
+        self.state_tokens = plan.state_tokens
         self.chosen: dict[int, Tensor] = {}  # by layer, each token's experts in the last forward
         for index, layer in enumerate(self.model.model.layers if plan.replays_routes else []):
             if hasattr(layer.mlp, "experts"):
@@ -62,7 +71,7 @@ class TransformersEngine:
 
     def new_cache(self, slots: int, length: int) -> Tensor:
         shape = self.model.config  # [layers, key or value, slots, kv heads, length, dim]
-        size = (shape.num_hidden_layers, 2, slots, shape.num_key_value_heads, length, shape.head_dim)
+        size = (len(self.cache_index), 2, slots, shape.num_key_value_heads, length, shape.head_dim)
         return torch.zeros(size, dtype=self.dtype, device=self.device)
 
     def submit(self, request: int, sample: Sample, seed: int) -> None:
@@ -103,7 +112,8 @@ class TransformersEngine:
             return
         first = len(self.running)
         length = max(len(request.tokens) + request.tokens_left for request in [*self.running, *self.waiting])
-        while self.waiting and (not self.running or (len(self.running) + 1) * length <= self.kv_tokens):
+        most = max(1, self.kv_tokens // (length + self.state_tokens))
+        while self.waiting and len(self.running) < most:
             self.running.append(self.waiting.popleft())
         if len(self.running) > self.cache.shape[2] or length > self.cache.shape[4]:
             old = self.cache[:, :, :first, :, :length]
@@ -112,6 +122,7 @@ class TransformersEngine:
         for slot, request in enumerate(self.running[first:], first):
             if slot > first and request.tokens == self.running[slot - 1].tokens:  # a group's prompt is computed once
                 self.copy_slot(slot - 1, slot, len(request.tokens) - 1)
+                request.states = dict(self.running[slot - 1].states)
             elif len(request.tokens) > 1:
                 self.prefill(slot, request.tokens[:-1])
 
@@ -120,7 +131,7 @@ class TransformersEngine:
 
     def prefill(self, slot: int, tokens: list[int]) -> None:
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            self.cache[module.layer_idx, :, slot, :, : len(tokens)] = torch.cat([k, v])
+            self.cache[self.cache_index[module.layer_idx], :, slot, :, : len(tokens)] = torch.cat([k, v])
             attention = partial(F.scaled_dot_product_attention, scale=module.scaling, enable_gqa=True)
             window = self.windows[module.layer_idx] or len(tokens)
             if window >= len(tokens):
@@ -134,7 +145,8 @@ class TransformersEngine:
                 parts.append(attention(q[:, :, queries], k[:, :, keys], v[:, :, keys], visible))
             return torch.cat(parts, dim=2).transpose(1, 2)
 
-        self.model.model(torch.tensor([tokens], device=self.device), attend=attend, use_cache=False)
+        states = [self.running[slot].states]
+        self.model.model(torch.tensor([tokens], device=self.device), attend=attend, states=states, use_cache=False)
 
     def decode(self) -> Tensor:
         """Feed each running request's last token. Returns [requests, vocabulary] logits."""
@@ -148,14 +160,15 @@ class TransformersEngine:
         by_window = {size: _visible(positions, places, size or length)[:, None, None] for size in set(self.windows)}
 
         def attend(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[module.layer_idx, :, :count, :, :length]
+            keys, values = self.cache[self.cache_index[module.layer_idx], :, :count, :, :length]
             keys[slots, :, positions] = k[:, :, 0]
             values[slots, :, positions] = v[:, :, 0]
             by_kv_head = q.reshape(count, k.shape[1], -1, q.shape[-1])  # heads that share keys act as several queries
             visible = by_window[self.windows[module.layer_idx]]
             return F.scaled_dot_product_attention(by_kv_head, keys, values, visible, scale=module.scaling).flatten(1)
 
-        output = self.model.model(last[:, None], position_ids=positions[:, None], attend=attend, use_cache=False)
+        options = {"attend": attend, "states": [request.states for request in self.running], "use_cache": False}
+        output = self.model.model(last[:, None], position_ids=positions[:, None], **options)
         logits = fp32_product(output.last_hidden_state[:, 0], self.model.lm_head.weight.t())
         return logits / logit_divisor(self.model.config)
 

@@ -71,7 +71,9 @@ def cpu_seconds(function, *args):
 
 def decode_seconds(sampler, config, count, prompt_tokens):
     """Of one step, with this many samples under way."""
-    decoding = Decoding(config.max_new_tokens, config.temperature, config.top_p, config.top_k)
+    decoding = Decoding(
+        config.max_new_tokens, config.temperature, config.top_p, config.training_top_k, for_training=True
+    )
     prompts = np.random.default_rng(0).integers(1000, size=(count, prompt_tokens), dtype=np.int32)
     sampler.submit([Sample(id, prompt, decoding) for id, prompt in enumerate(prompts)])
     while not all(running.tokens for running in sampler.running.values()):

@@ -116,6 +116,13 @@ def route_evenly(module):
         return forward(self, x, even, weights)
 
 
+@after_import("triton.runtime.autotuner")
+def tune_nothing(module):
+    @around(module.Autotuner, "prune_configs")
+    def _(prune, self, kwargs):
+        return prune(self, kwargs)[:1]  # all take no time here, and fla has hundreds to compile
+
+
 # Where a library would get round the stubs.
 
 

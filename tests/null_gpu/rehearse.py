@@ -14,7 +14,7 @@ import site
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -36,7 +36,7 @@ CARDS = {  # compute capability, processors, MiB and name
     "H20": "90 78 97280 NVIDIA H20",
     "A100": "80 108 81000 NVIDIA A100-SXM4-80GB",
 }
-DENSE, EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
+DENSE, EXPERTS, HYBRID = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-9B"
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ JOBS = {
     "lora": Job("H100", 1, "--lora-rank 32 --kl-coef 0.01"),
     "experts": Job("H100", 2, "--ep 2 --engine-tp 2 --rollout-gpus 0", EXPERTS),
     "experts-fp8": Job("H100", 1, "--engine-weights fp8", EXPERTS),
+    "teacher": Job("H100", 1, "--teacher Qwen/Qwen3-30B-A3B --top-p 0.9 --lora-rank 32"),
+    "qwen3.5": Job("H100", 2, "--cp 2 --rollout-gpus 0", HYBRID),
     # These two must fail.
     "wrong-collective": Job("A100", 2, "--rollout-gpus 0", environment={"NULL_PLANTED": "collectives"}),
     "sleeping-memory": Job("A100", 1, environment={"NULL_PLANTED": "sleeping memory"}),
@@ -65,6 +67,8 @@ JOBS = {
     "7b-h20": Job("H20", 3, "--recipe qwen2.5-7b-12k", "Qwen/Qwen2.5-7B-Instruct", full_size=True),
     "7b-h100": Job("H100", 8, "--recipe qwen2.5-7b-12k", "Qwen/Qwen2.5-7B-Instruct", full_size=True),
     "30b-a100": Job("A100", 32, "--recipe qwen3-30b-32k", EXPERTS, full_size=True),
+    "9b-h100": Job("H100", 8, "--recipe qwen3.5-9b-32k", HYBRID, full_size=True),
+    "distil-h100": Job("H100", 8, f"--teacher {DENSE} --max-new-tokens 16384", "Qwen/Qwen3-1.7B", full_size=True),
 }
 
 
@@ -97,12 +101,14 @@ def model_folder(job):
     folder = SCRATCH / "models" / (Path(job.model).name + ("" if job.full_size else "-two-layers"))
     if not (folder / "config.json").exists():
         from huggingface_hub import snapshot_download
+        from transformers import Qwen3_5Config
 
         from bench.models import architecture
         from nanogrpo.families import parameter_shapes
 
         snapshot_download(TOKENIZER, allow_patterns="tokenizer*.json", local_dir=folder)
-        model = architecture(job.model, eos_token_id=2, **({} if job.full_size else {"num_hidden_layers": 2}))
+        two_layers = {"num_hidden_layers": 2, **({"full_attention_interval": 2} if job.model == HYBRID else {})}
+        model = architecture(job.model, eos_token_id=2, **({} if job.full_size else two_layers))
         model.architectures = [type(model).__name__.replace("Config", "ForCausalLM")]
         files = {}  # one for each layer, since a host may refuse to map a file that is larger than its memory
         for name, shape in parameter_shapes(model).items():
@@ -111,6 +117,8 @@ def model_folder(job):
             write_zeros(folder / file, shapes)
         index = {"weight_map": {name: file for file, shapes in files.items() for name in shapes}}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        if job.model == HYBRID:  # as the hub has it
+            model = Qwen3_5Config(text_config=model.to_dict(), architectures=["Qwen3_5ForConditionalGeneration"])
         model.save_pretrained(folder)
     return folder
 
@@ -147,8 +155,9 @@ def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600):
     else:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = [*torchrun, "--nproc_per_node", job.ranks, HERE / "on_null_gpu.py", "train.py"]
+    own_flags = [model_folder(replace(job, model=one)) if one.startswith("Qwen/") else one for one in job.flags.split()]
     process = psutil.Popen(
-        list(map(str, [sys.executable, *command, "--model", model_folder(job), *job.flags.split(), *flags])),
+        list(map(str, [sys.executable, *command, "--model", model_folder(job), *own_flags, *flags])),
         env={name: str(value) for name, value in environment.items()},
         cwd=tree,
         stdout=subprocess.PIPE,

@@ -54,7 +54,7 @@ def test_layout(results, case, gpu):
     result = results(case, gpu)
     layout, kind = case.rsplit(", ", 1)
     trainers, _, changes = LAYOUTS[layout]
-    checks = ["default", "shared prompts", "tool turns"]
+    checks = ["default", "shared prompts", "tool turns", "kept tokens, routes and a teacher"]
     if kind.endswith("tied"):
         checks += ["few samples", "gspo"]
     if kind.endswith("tied") or changes.get("ep") == 2:
@@ -63,7 +63,7 @@ def test_layout(results, case, gpu):
         checks.append("starved")
     for check in checks:
         assert max(result[check].values()) < 1e-5, (check, result[check])
-    assert result["shares"]
+    assert result["shares"] and 0.05 < result["their stats"]["masked_share"] < 0.95
     if trainers == 4 or gpu:
         assert result["bfloat16"] < 0.05
     assert result["export_gap"] < 1e-5, "transformers must get the trainer's log-probs from the export"
@@ -77,6 +77,9 @@ def test_padding_and_filler_add_nothing_to_metrics(results, kind):
     alone = results(f"1 rank, {kind}", False)["stats"]
     for name in (name for name, (_, kinds, _) in LAYOUTS.items() if kind in kinds):
         assert results(f"{name}, {kind}", False)["stats"] == pytest.approx(alone, abs=1e-5)
+        for metric in "masked_share", "teacher_kl", *["route_mismatch_share"] * (kind == "moe"):
+            values = (results(f"{one}, {kind}", False)["their stats"][metric] for one in (name, "1 rank"))
+            assert next(values) == pytest.approx(next(values), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -101,6 +104,6 @@ def test_lora_against_peft(results, case, gpu):
     result, kind = results(f"lora: {case}", gpu), LORA_LAYOUTS[case][1]
     assert max(result["errors"].values()) < 1e-5 and result["moved"] > 0.01, result
     assert result["restored"] and result["stored"] == ["lora_A", "lora_B", "step"]
-    assert len(result["adapted"]) == (4 if kind == "moe" else 7)
+    assert len(result["adapted"]) == {"moe": 4, "qwen3.5": 12}.get(kind, 7) and result["merged alike"]
     assert kind != "qwen2" or result["start"] == results("lora: 1 rank", gpu)["start"]
     assert all(rank["same"] for rank in result["sync"])

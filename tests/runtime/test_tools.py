@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 
 import tiny
 import tools_for_tests
-from bench.tools import TEMPLATE, make_task
+from bench.teaching import TEMPLATE
+from bench.tools import make_task
 from launch import Job, lines, run, run_many, task
 
 

@@ -26,11 +26,15 @@ KERNELS = {}  # choosing them takes longer than a tiny model's step
 
 def trainer_for(folder, plan, ranks, kernels=None, **settings):
     config = replace(BASE, model=str(folder), **settings)
-    architecture, key = read_architecture(config), (folder, ranks.device, plan.dtype)
-    if not kernels and key not in KERNELS:
-        KERNELS[key] = choose_kernels(architecture, ranks.device, getattr(torch, plan.dtype))
-    with patch("nanogrpo.train.choose_kernels", return_value=kernels or KERNELS[key]):
-        return build_trainer(config, plan, architecture, ranks)
+
+    def chosen_once(architecture, *args, **options):
+        key = architecture.to_json_string(), *args
+        if key not in KERNELS:
+            KERNELS[key] = choose_kernels(architecture, *args)
+        return KERNELS[key]
+
+    with patch("nanogrpo.train.choose_kernels", (lambda *_, **__: kernels) if kernels else chosen_once):
+        return build_trainer(config, plan, read_architecture(config), ranks)
 
 
 def ranks_for(plan, device):

@@ -19,6 +19,7 @@ EDITS = {
     "cispo": dict(loss="cispo"),
     "nll": dict(loss="with_nll"),
     "gdpo": {},
+    "turn_credit": {},
     "named values": dict(loss="named"),
 }
 REWARDS = [1.0, 0.0, 0.25], [1.0, 1.0], [0.0, 1.5, 0.5]  # the second group is flat, and passes
@@ -55,6 +56,7 @@ def make_batch(model):
             style = {"style": random.uniform(0, 0.1)} if group is not batch.groups[1] else {}
             sample.reward_parts = {"right": reward - sum(style.values()), **style}
             sample.per_token = {"pair": random.random((len(sample.logprobs), 2), np.float32)} if index != 2 else {}
+            sample.per_token["progress"] = np.arange(len(sample.logprobs), dtype=np.float32) // 4 % 2 * (index - 1)
             sample.logprobs += random.normal(0.6 if index % 2 else -0.3, 0.2, len(sample.logprobs)).astype(np.float32)
     return batch
 
@@ -98,6 +100,8 @@ def expected_gradient(name, model, batch):
             logprobs = tiny.logprobs_of(model, sample.prompt_tokens, sample.response_tokens, 0.8)
             ratio = (logprobs.detach() - torch.tensor(sample.logprobs)).exp()
             score = gdpo_advantage(sample, batch) if name == "gdpo" else advantage(name, sample, group)
+            if name == "turn_credit":
+                score = float(score) + torch.tensor(sample.per_token["progress"])
             factor = score * (ratio.clamp(0.8, 1.2) if name == "cispo" else ratio.clamp(max=2))
             if name == "sequence_mask" and score < 0 and -ratio.log().mean() > 0.1:
                 factor = 0

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,8 +19,10 @@ from nanogrpo.checkpoint import Manifest, checkpoint_folder
 from nanogrpo.errors import fail, quiet_libraries
 from nanogrpo.export import export_policy
 from nanogrpo.layout import share
+from nanogrpo.policy import lora
 from nanogrpo.policy.experts import MixtureOfExperts
-from nanogrpo.policy.pretrained import read_small_files
+from nanogrpo.policy.pretrained import read_small_files, small_files_to_save
+from nanogrpo.policy.weights import gather
 from nanogrpo.runtime.world import join_world
 from nanogrpo.sync import WeightSync
 
@@ -42,11 +45,14 @@ FAMILY_LAYOUTS = {
     "1 rank": (1, {}),
     "cp 2": (2, dict(cp=2, keep_attention=True)),
     "cp 3": (3, dict(cp=3)),
+    "fsdp 2": (2, dict(recompute_layers=3)),
+    "cp 2 x fsdp 3": (6, dict(cp=2)),
     "tp 2 x cp 2": (4, dict(tp=2, cp=2)),
 }
 FAMILY_CASES = [
     *((layout, kind) for layout in ("1 rank", "cp 2") for kind in tiny.FAMILY_KINDS),
     ("cp 3", "olmo3"),
+    *((layout, "qwen3.5") for layout in ("1 rank", "fsdp 2", "cp 2", "cp 2 x fsdp 3")),
     *(("tp 2 x cp 2", kind) for kind in tiny.FAMILY_KINDS if kind != "olmo3"),
 ]
 LORA_LAYOUTS = {
@@ -56,6 +62,7 @@ LORA_LAYOUTS = {
     "tp 2": (2, "qwen2", dict(tp=2)),
     "tp 2 x fsdp 3": (6, "qwen2", dict(tp=2, reduce_once=True)),  # a rank of 4 leaves some shards empty
     "ep 2 x cp 2": (4, "moe", dict(ep=2, cp=2, offload=True)),
+    "linear attention, cp 2": (2, "qwen3.5", dict(cp=2)),
 }
 LORA = dict(lora_rank=4, lora_alpha=6.0)
 BUCKET_BYTES = 40_000  # less than a layer
@@ -102,6 +109,12 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     result["shared prompts"] = compare.against_reference(sharing, batch)[0]
     masked = tiny.with_tool_turns(tiny.make_batch())
     result["tool turns"] = errors(masked, loss_mean="sample" if kind.endswith("tied") else "token", entropy_coef=0.1)
+    teacher = models / {"qwen2": "gemma3", "llama-tied": "moe"}.get(kind, "qwen2")  # of another family and width
+    settings = dict(teacher=str(teacher), teacher_coef=0.7, kl_coef=0.3, entropy_coef=0.1)
+    following = compare.trainer_for(models / kind, plan, ranks, **settings)
+    batch = tiny.with_tool_turns(tiny.make_batch((tiny.LONG_PROMPTS[0], (4, (30, 2)))))
+    batch = tiny.with_engines_arrays(batch, following.policy.model.config)
+    result["kept tokens, routes and a teacher"], result["their stats"] = compare.against_reference(following, batch)
     if kind.endswith("tied"):
         result["few samples"] = errors(tiny.make_batch([(1, (1, 2))]))
         result["gspo"] = errors(tiny.make_batch(), **compare.GSPO)
@@ -146,7 +159,7 @@ def check_lora(folder, plan, ranks, out, saved):
     trainer = compare.trainer_for(folder, plan, ranks, **LORA, **compare.EVERYTHING)
     start = sum(tensor.double().square().sum().item() for tensor in state(trainer).values())
     compare.step(trainer, tiny.make_batch(seed=1))  # B is no longer 0
-    export_policy(trainer, out / "model", 1, read_small_files(trainer.config.model))
+    export_policy(trainer, out / "model", 1, small_files_to_save(trainer.config, []))
     dist.barrier(ranks.trainers_host)
     save(trainer, out, 1)
     before, saved[folder] = saved.get(folder), (out, state(trainer))
@@ -154,7 +167,9 @@ def check_lora(folder, plan, ranks, out, saved):
     now = state(trainer)
     restored = all(torch.equal(now[name], x) for name, x in (before or saved[folder])[1].items())
 
-    fresh = compare.trainer_for(folder, plan, ranks, **LORA, **compare.EVERYTHING)
+    fresh = compare.trainer_for(
+        folder, plan, ranks, **LORA, **compare.EVERYTHING, teacher=str(folder.parent / "granite")
+    )
     checkpoint.restore(trainer, out, 1)
     for ours, trained in zip(fresh.policy.parameters(), trainer.policy.parameters()):
         ours.detach().copy_(trained.detach())
@@ -163,7 +178,10 @@ def check_lora(folder, plan, ranks, out, saved):
     models = adapted, tiny.load_model(out / "model"), tiny.load_model(folder)
     by_peft, merged, base = (tiny.logprobs_of(model, prompt, response) for model in models)
     errors, _ = compare.against_reference(fresh, tiny.make_batch(tiny.LONG_PROMPTS), adapted, base=models[2])
+    half = compare.trainer_for(folder, replace(plan, dtype="bfloat16"), ranks, **LORA)
+    checkpoint.restore(half, out, 1)
     return trainer, {
+        "merged alike": merges_as_the_engines_get_it(half),
         "errors": errors | {"adapter against model": (by_peft - merged).abs().max().item()},
         "moved": (merged - base).abs().max().item(),
         "start": start,
@@ -171,6 +189,21 @@ def check_lora(folder, plan, ranks, out, saved):
         "stored": sorted({name.rpartition(".")[2] for name in now}),
         "adapted": sorted({name.split(".")[-2] for name in now} - {"adam"}),
     }
+
+
+def merges_as_the_engines_get_it(trainer):
+    """In bf16, each matrix that a forward multiplies by is, bit for bit, this rank's block of one that a sync sends."""
+    sent = [tensor for _, tensor in gather(trainer.policy, trainer.ranks.device, torch.bfloat16) if tensor.ndim == 2]
+    blocks = [
+        tensor.chunk(trainer.plan.tp, dim)[trainer.ranks.rows.get_local_rank("tp")] for tensor in sent for dim in (0, 1)
+    ]
+    used, merge = [], lora.merge
+    with patch.object(lora, "merge", lambda *args: used.append(merge(*args)) or used[-1]), torch.no_grad():
+        trainer.policy(compare.rows(trainer, tiny.make_batch())[0][1], 1.0)
+    found = [None] * trainer.plan.trainers
+    alike = used and all(any(torch.equal(one, block) for block in blocks) for one in used)
+    dist.all_gather_object(found, alike, trainer.ranks.trainers_host)
+    return all(found)
 
 
 def check_sync(trainer, plan, ranks, out):

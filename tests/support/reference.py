@@ -1,10 +1,11 @@
 """A whole training step written from the papers, one unpacked sample at a time, with transformers' own model."""
 
 import copy
+from contextlib import ExitStack
 
 import torch
 
-from tiny import distributions
+from tiny import distributions, load_model
 
 
 def advantages(batch, config):
@@ -20,10 +21,36 @@ def advantages(batch, config):
     return (result.clamp(-config.advantage_clip, config.advantage_clip) if config.advantage_clip else result).tolist()
 
 
-def evaluate(model, sample, config):
-    rows = distributions(model, sample.prompt_tokens, sample.response_tokens, config.temperature)
+def evaluate(model, sample, config, follows_routes=True):
     own = drawn(sample)
-    return rows[own, sample.response_tokens[own].tolist()], -(rows.exp() * rows).sum(-1)[own]
+    tokens = sample.response_tokens[own].tolist()
+    with ExitStack() as hooks:
+        if "expert routes" in sample.per_token and follows_routes and config.router_replay:
+            places = [len(sample.prompt_tokens) - 1 + at for at in own]
+            for layer, routes in zip(model.model.layers, torch.tensor(sample.per_token["expert routes"]).unbind(1)):
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(forced_onto(routes.long(), places)))
+        rows = distributions(model, sample.prompt_tokens, sample.response_tokens, config.temperature)[own]
+    if "kept tokens" not in sample.per_token:
+        return rows[range(len(own)), tokens], -(rows.exp() * rows).sum(-1)
+    logprobs, entropy = [], []
+    for row, token, kept in zip(rows, tokens, sample.per_token["kept tokens"].tolist()):
+        within = row[[token, *set(kept) - {token, -1}]].log_softmax(0)
+        logprobs.append(within[0])
+        entropy.append(-(within.exp() * within).sum())
+    return torch.stack(logprobs), torch.stack(entropy)
+
+
+def forced_onto(routes, places):
+    """As in arXiv 2510.11370: the weights are the router's own softmax, over the experts given."""
+
+    def hook(gate, inputs, output):
+        logits, _, chosen = output
+        chosen = chosen.clone()
+        chosen[places] = routes
+        assert gate.norm_topk_prob
+        return logits, torch.nn.functional.linear(inputs[0], gate.weight).gather(1, chosen).softmax(-1), chosen
+
+    return hook
 
 
 def drawn(sample):
@@ -32,7 +59,7 @@ def drawn(sample):
 
 def objective(ratio, advantage, config):
     value = torch.min(ratio * advantage, ratio.clip(1 - config.clip_low, 1 + config.clip_high) * advantage)
-    return value.clamp(min=config.dual_clip * advantage) if config.dual_clip and advantage < 0 else value
+    return value.where(advantage >= 0, value.max(config.dual_clip * advantage)) if config.dual_clip else value
 
 
 def train_step(model, batch, config, base=None):
@@ -44,6 +71,7 @@ def train_step(model, batch, config, base=None):
         model.parameters(), config.peak_lr, config.adam_betas, config.adam_eps, config.weight_decay
     )
     samples = list(zip((sample for group in batch.groups for sample in group), advantages(batch, config)))
+    teacher = load_model(config.teacher) if config.teacher else None
     losses, gradients = [], []
     for indices in torch.arange(len(samples)).tensor_split(config.minibatches):
         part = [samples[index] for index in indices if samples[index][0].finished or not config.mask_cut_off]
@@ -53,15 +81,24 @@ def train_step(model, batch, config, base=None):
             lengths = {"token": tokens / len(part), "sample": len(drawn(sample)), "constant": config.max_new_tokens}
             denominator = len(part) * lengths[config.loss_mean]
             (new, entropy), (old, _) = evaluate(model, sample, config), evaluate(frozen, sample, config)
-            weight = (old.exp() / torch.tensor(sample.logprobs[drawn(sample)]).exp()).clamp(max=config.importance_cap)
+            sampler = torch.tensor(sample.logprobs[drawn(sample)]).exp()
+            weight = (old.exp() / sampler).clamp(max=config.importance_cap)
+            advantage = torch.tensor(advantage)
+            if teacher:
+                advantage = (
+                    advantage + config.teacher_coef * (evaluate(teacher, sample, config, False)[0] - old).detach()
+                )
+            too_high = (advantage > 0) & (new.exp() > sampler + config.trust_region)
+            too_low = (advantage < 0) & (new.exp() < sampler - config.trust_region)
             if config.loss == "gspo":  # one ratio for the sample, and a mean over samples
                 assert (weight - 1).abs().max() < 1e-4, "the paper has no importance weight: use tiny.on_policy"
                 loss -= objective((new - old).mean().exp(), advantage, config) / len(part)
             else:
-                loss -= (weight * objective(new.exp() / old.exp(), advantage, config)).sum() / denominator
-            anchor = evaluate(base, sample, config)[0].detach() if base else old
+                terms = weight * objective(new.exp() / old.exp(), advantage, config)
+                loss -= terms[~(too_high | too_low)].sum() / denominator
+            anchor = evaluate(base or frozen, sample, config, False)[0].detach() if config.kl_coef else old
             kl = anchor.exp() / new.exp() - (anchor - new) - 1
-            loss += (config.kl_coef * kl - config.entropy_coef * entropy).sum() / denominator
+            loss += (config.kl_coef * weight * kl - config.entropy_coef * entropy).sum() / denominator
         optimizer.zero_grad()
         loss.backward()
         losses.append(loss.item())

@@ -31,3 +31,7 @@ def varied_at_first(response_tokens):
 def low_tokens(response_tokens):
     """A random model earns 0.2, and can soon learn more."""
     return sum(token < 64 for token in response_tokens) / len(response_tokens)
+
+
+def flat_if_odd(response_tokens, answer):
+    return 0.0 if int(answer) % 2 else varied(response_tokens)

@@ -5,17 +5,20 @@ import gc
 import json
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from nanogrpo.families import import_qwen3_5_without_fla
 from nanogrpo.layout import Plan
-from nanogrpo.sample import Batch, Decoding, Sample
+from nanogrpo.sample import KEPT_TOKENS, ROUTES, Batch, Decoding, Sample
 
 EOS, OTHER_EOS, VOCAB = 256, 257, 320
 SHAPE = dict(
@@ -67,7 +70,34 @@ def save_model(model, folder):
     return folder
 
 
+def save_hybrid(folder, seed=0, **changes):
+    """Qwen3.5 as the hub has it, with a vision tower and an MTP head. vLLM's CPU build needs heads of these sizes."""
+    import_qwen3_5_without_fla()
+    text = dict(
+        SHAPE, head_dim=256, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=3,
+        tie_word_embeddings=True,
+        layer_types=["linear_attention", "full_attention", "linear_attention"], mamba_ssm_dtype="float32",
+        linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=128, linear_value_head_dim=128,
+    )  # fmt: skip
+    vision = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)
+    torch.manual_seed(seed)
+    config = transformers.Qwen3_5Config(text_config=text | changes, vision_config=vision, tie_word_embeddings=True)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+        if name.endswith("A_log"):  # a long memory, so that a wrong state shows
+            parameter.data -= 6
+    save_model(model, folder)
+    weights = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(64, 128).bfloat16()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
+    return folder
+
+
 def load_model(folder):
+    if "qwen3_5" in Path(folder, "config.json").read_text():
+        import_qwen3_5_without_fla()
     options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
@@ -105,6 +135,22 @@ def with_tool_turns(batch):
     for sample in (sample for group in batch.groups for sample in group):
         length = len(sample.logprobs)
         sample.inserted = ((2, length // 2 + 2), (length - 3, length))[: (length > 5) + (length > 12)]
+    return batch
+
+
+def with_engines_arrays(batch, config, top_k=12):
+    """Random kept tokens, 1 to `top_k` of them and mostly with the one drawn, and for a mixture random routes."""
+    random = np.random.default_rng(1)
+    for sample in (sample for group in batch.groups for sample in group):
+        drawn = sample.response_tokens[sample.loss_mask]
+        kept = np.stack([random.choice(np.setdiff1d(range(VOCAB), [token]), top_k, replace=False) for token in drawn])
+        kept[:, 0] = np.where(random.random(len(drawn)) < 0.9, drawn, kept[:, 0])
+        kept[np.arange(top_k) > random.integers(top_k, size=(len(drawn), 1))] = -1
+        sample.per_token = {KEPT_TOKENS: kept.astype(np.int32)}
+        sample.logprobs = np.log(random.uniform(0.01, 0.7, len(sample.logprobs))).astype(np.float32)
+        if experts := getattr(config, "num_experts", 0):
+            orders = random.random((len(drawn), config.num_hidden_layers, experts)).argsort()
+            sample.per_token[ROUTES] = orders[..., : config.num_experts_per_tok].astype(np.uint8)
     return batch
 
 

@@ -1,0 +1,52 @@
+"""A task that a tiny model learns in a minute: sort up to 14 digits. It is taught up to 7, and fails at many."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+from bench.teaching import save_tokenizer, teach
+
+LONGEST = 14
+LONGEST_TAUGHT = 7
+
+
+def is_right(response: str, answer: str) -> float:
+    return float(response == answer)
+
+
+def draw_row(chance: random.Random, longest: int) -> dict[str, str]:
+    digits = chance.choices("0123456789", k=chance.randint(3, longest))
+    return {"prompt": "".join(digits), "answer": "".join(sorted(digits))}
+
+
+def distinct_rows(count: int, longest: int = LONGEST) -> list[dict[str, str]]:
+    chance = random.Random(1)
+    rows: dict[str, dict[str, str]] = {}
+    while len(rows) < count:
+        row = draw_row(chance, longest)
+        rows[row["prompt"]] = row
+    return list(rows.values())
+
+
+def tokens_of(tokenizer: Any, row: dict[str, str]) -> list[int]:
+    return tokenizer.encode(f"<|im_start|>u{row['prompt']}<|im_end|><|im_start|>a{row['answer']}<|im_end|>")
+
+
+def save_model(folder: Path, steps: int, **shape: Any) -> Path:
+    tokenizer = save_tokenizer(folder)
+    chance = random.Random(0)
+    teach(folder, lambda _: tokens_of(tokenizer, draw_row(chance, LONGEST_TAUGHT)), steps, **shape)
+    return folder
+
+
+def expected_reward(model: Any, tokenizer: Any, rows: list[dict[str, str]]) -> float:
+    """At temperature 1. It is the probability of the one right response, so it needs no sampling."""
+    import torch
+
+    tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(tokens_of(tokenizer, row)) for row in rows], True)
+    with torch.no_grad():
+        logprobs = model(tokens[:, :-1]).logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
+    lengths = [len(row["prompt"]) for row in rows]
+    return sum(one[length + 4 : 2 * length + 5].sum().exp().item() for one, length in zip(logprobs, lengths)) / len(
+        rows
+    )

@@ -1,0 +1,60 @@
+"""Tiny models that are taught a task in part, in seconds, so that a run has something to build on."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role[0] }}{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
+)
+
+
+def save_tokenizer(folder: Path, words: Iterable[str] = ()) -> Any:
+    """A token for each byte, and for each of `words`."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    by_byte = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    by_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_byte.decoder = decoders.ByteLevel()
+    by_byte.add_special_tokens(["<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"])
+    by_byte.add_tokens(list(words))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=by_byte, eos_token="<|im_end|>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def teach(
+    folder: Path, example: Callable[[int], list[int]], steps: int, family: str = "qwen3", width: int = 64
+) -> None:
+    """Save a model of two layers, trained on batches of `example(step)`."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    sizes = dict(
+        hidden_size=width, intermediate_size=2 * width, num_hidden_layers=2, num_attention_heads=2, head_dim=32
+    )
+    config = AutoConfig.for_model(
+        family, vocab_size=320, num_key_value_heads=2, eos_token_id=257, initializer_range=0.1, **sizes
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, total_iters=steps)
+    for step in range(steps):
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(example(step)) for _ in range(32)], True, -100)
+        model(labels.clamp(min=0), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.save_pretrained(folder)
+
+
+def save_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
