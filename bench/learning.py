@@ -36,10 +36,10 @@ RUNS: dict[str, dict[str, Any]] = {
     "`--max-staleness 8`": dict(max_staleness=8),
     "`--max-staleness 8 --trust-region 1`": dict(max_staleness=8, trust_region=1),
 }
-ROWS = sorting.distinct_rows(1256)
-HELD_OUT, TRAINING = ROWS[:1000], ROWS[1000:]
-TEACHING_STEPS = 300
-PROMPTS, GROUP, NEW_TOKENS = 8, 8, sorting.LONGEST + 2
+ROWS = sorting.distinct_rows(628)
+HELD_OUT, TRAINING = ROWS[:500], ROWS[500:]
+TEACHING = dict(steps=800, slips=0.2)
+PROMPTS, GROUP, NEW_TOKENS = 4, 8, sorting.LONGEST + 2
 EVALUATE_EVERY = 10  # steps
 
 
@@ -122,12 +122,12 @@ def report(curves: dict[str, list[Curve]]) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
 
 
-def main(seeds: int = 5, epochs: int = 6, lr: float = 1e-4) -> None:
+def main(seeds: int = 5, epochs: int = 6, lr: float = 3e-4) -> None:
     quiet_libraries()
     torch.set_num_threads(1)
     curves: dict[str, list[Curve]] = {name: [] for name in [*RUNS, "TRL"]}
     with tempfile.TemporaryDirectory() as folder:
-        model = sorting.save_model(Path(folder), TEACHING_STEPS)
+        model = sorting.save_model(Path(folder), **TEACHING)
         save_rows(model / "train.jsonl", TRAINING)
         for name, flags in RUNS.items():
             for seed in range(seeds):

@@ -1,4 +1,8 @@
-"""A task that a tiny model learns in a minute: sort up to 14 digits. It is taught up to 7, and fails at many."""
+"""A task for a tiny model: sort up to 12 digits.
+
+It is taught on up to 7, from answers with slips in them. So a reward can mend the short ones, and the longest stay out
+of its reach, as some of any real data set's prompts do.
+"""
 
 import random
 from pathlib import Path
@@ -6,7 +10,7 @@ from typing import Any
 
 from bench.teaching import save_tokenizer, teach
 
-LONGEST = 14
+LONGEST = 12
 LONGEST_TAUGHT = 7
 
 
@@ -32,10 +36,17 @@ def tokens_of(tokenizer: Any, row: dict[str, str]) -> list[int]:
     return tokenizer.encode(f"<|im_start|>u{row['prompt']}<|im_end|><|im_start|>a{row['answer']}<|im_end|>")
 
 
-def save_model(folder: Path, steps: int, **shape: Any) -> Path:
+def save_model(folder: Path, steps: int, slips: float, **shape: Any) -> Path:
+    """That share of the digits in its teacher's answers are one too high."""
     tokenizer = save_tokenizer(folder)
     chance = random.Random(0)
-    teach(folder, lambda _: tokens_of(tokenizer, draw_row(chance, LONGEST_TAUGHT)), steps, **shape)
+
+    def example(step: int) -> list[int]:
+        row = draw_row(chance, LONGEST_TAUGHT)
+        answer = "".join(str((int(digit) + (chance.random() < slips)) % 10) for digit in row["answer"])
+        return tokens_of(tokenizer, row | {"answer": answer})
+
+    teach(folder, example, steps, **shape)
     return folder
 
 

@@ -64,6 +64,8 @@ class Memory:
 
     def training(self, plan: Plan) -> Parts:
         parts = self.trainer(plan, min(plan.ep, EXPERT_IMBALANCE))
+        if self.hardware.is_gpu and plan.trainers > 1:  # freed, the largest all-gather stays cached for its own stream
+            parts["all-gather buffer"] = ITEM_BYTES[plan.dtype] * self.shape.root
         if plan.engine == "vllm":
             engine = self.engine(plan, plan.lender_kv_tokens)
             # Asleep on a GPU, vLLM keeps only its CUDA graphs. On a CPU it frees nothing.

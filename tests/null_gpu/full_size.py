@@ -108,6 +108,7 @@ def main():
     costs = timing.Costs(config, model, hardware, plan)
     context = timing.mean_context(config)
     usual = int(timing.room(plan, plan.lender_kv_tokens, context))
+    most = int(timing.room(plan, plan.lender_kv_tokens, 128))
     batch = split(fullest_batch(config, plan, MICRO_BATCHES), config, plan, model)[0]
     micro_batches = batch.minibatches[0].micro_batches
     lengths = np.array([sample.response_length for sample in micro_batches[0].samples] * plan.dp)
@@ -115,7 +116,7 @@ def main():
     def lend():
         host = {"sync": cpu_seconds(sync.broadcast), "wake": cpu_seconds(engine.load, sync.current())}
         decode_seconds(sampler, config, 2, config.max_prompt_tokens + config.max_new_tokens // 2)  # two hand-backs
-        decode = {count: decode_seconds(sampler, config, count, 64) for count in (8, usual, plan.engine_max_samples)}
+        decode = {count: decode_seconds(sampler, config, count, 64) for count in (8, usual, most)}
         return host | {"decode step": decode[usual], "sleep": cpu_seconds(engine.sleep)}, decode
 
     lend()

@@ -104,8 +104,9 @@ def model_folder(job):
         from transformers import Qwen3_5Config
 
         from bench.models import architecture
-        from nanogrpo.families import parameter_shapes
+        from nanogrpo.families import import_qwen3_5_without_fla, parameter_shapes
 
+        import_qwen3_5_without_fla()
         snapshot_download(TOKENIZER, allow_patterns="tokenizer*.json", local_dir=folder)
         two_layers = {"num_hidden_layers": 2, **({"full_attention_interval": 2} if job.model == HYBRID else {})}
         model = architecture(job.model, eos_token_id=2, **({} if job.full_size else two_layers))

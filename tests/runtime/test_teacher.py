@@ -25,8 +25,8 @@ from nanogrpo.policy.teacher import check_teacher
 
 
 def test_with_no_reward_and_no_answers_a_student_learns_from_a_teacher_of_another_family(tmp_path):
-    teacher = sorting.save_model(tmp_path / "teacher", steps=400, family="llama", width=96)
-    student = sorting.save_model(tmp_path / "student", steps=100)
+    teacher = sorting.save_model(tmp_path / "teacher", steps=300, slips=0, family="llama", width=96)
+    student = sorting.save_model(tmp_path / "student", steps=100, slips=0)
     rows = sorting.distinct_rows(2200, sorting.LONGEST_TAUGHT)
     data = save_rows(tmp_path / "prompts.jsonl", ({"prompt": row["prompt"]} for row in rows[200:]))
     held_out = f"{save_rows(tmp_path / 'test.jsonl', rows[:200])},reward={sorting.__file__}:is_right"
