@@ -14,6 +14,7 @@ from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.policy.teacher import teacher_of
 
 Parts = dict[str, float]
+Moment = tuple[float, float, float]  # gathered weights, activations and workspace
 ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 HEADROOM_SHARE = 0.1  # of a GPU stays unplanned, for fragmentation and kernel workspaces
 EXPERT_IMBALANCE = 2.0  # an EP rank may be sent this many times its even share of the tokens
@@ -65,7 +66,8 @@ class Memory:
     def training(self, plan: Plan) -> Parts:
         parts = self.trainer(plan, min(plan.ep, EXPERT_IMBALANCE))
         if self.hardware.is_gpu and plan.trainers > 1:  # freed, the largest all-gather stays cached for its own stream
-            parts["all-gather buffer"] = ITEM_BYTES[plan.dtype] * self.shape.root
+            largest = max(self.shape.root, self.teacher.root if self.teacher else 0)
+            parts["all-gather buffer"] = ITEM_BYTES[plan.dtype] * largest
         if plan.engine == "vllm":
             engine = self.engine(plan, plan.lender_kv_tokens)
             # Asleep on a GPU, vLLM keeps only its CUDA graphs. On a CPU it frees nothing.
@@ -171,25 +173,26 @@ class Memory:
             reducing = reduction(adapters, plan.trainers // plan.tp)
             widest = shape.heads * shape.head_dim if shape.experts else shape.mlp_width
             layer_gradient = 4 * adapters + (item + 4) * shape.hidden * widest // plan.tp
-        moments = [  # gathered weights, activations and workspace: in the head, in the last layer, after it, at the end
+        moments: list[Moment] = [  # in the head, in the last layer, after it, at the end
             (gathered, tokens * (saved + 3 * hidden), in_head),
             (gathered + at_work, tokens * (saved + working) + scores, head_gradient + layer_gradient),
             (gathered, tokens * (saved - last_layer + hidden), head_gradient + reducing),
             (0, 0, at_the_end),
         ]
         if self.teacher:
-            moments.append(self.teachers_forward(plan, self.teacher, tokens, gathered if plan.reduce_once else 0))
+            moments += self.teachers_forward(plan, self.teacher, tokens, gathered if plan.reduce_once else 0)
         fullest = dict(zip(("gathered weights", "activations", "workspace"), max(moments, key=sum)))
         return state | {"gradients": gradients} | fullest
 
-    def teachers_forward(self, plan: Plan, shape: Shape, tokens: int, gathered: float) -> tuple[float, float, float]:
-        """It saves nothing. FSDP gathers its embedding and head through a buffer, and then a layer ahead."""
+    def teachers_forward(self, plan: Plan, shape: Shape, tokens: int, gathered: float) -> list[Moment]:
+        """It saves nothing. Its moments: FSDP gathers its embedding and head through a buffer; a layer; the head."""
         item = ITEM_BYTES[plan.dtype]
         layer = shape.largest_layer(plan.tp) + shape.experts // plan.ep * shape.expert
         mlp = max(3 * shape.mlp_width, shape.top_k * (2 * shape.hidden + 3 * shape.expert_width))
         at_work = item * tokens * (4 * shape.hidden + mlp) / plan.tp
         logits = 4 * min(FUSED_HEAD_CHUNK_TOKENS, tokens) * shape.vocab
-        return gathered + item * (2 * shape.root + 2 * layer), at_work, logits
+        gathered += item * (shape.root + 2 * layer)
+        return [(gathered + item * shape.root, 0, 0), (gathered + item * layer, at_work, 0), (gathered, 0, logits)]
 
     def head_workspace(self, plan: Plan, tokens: int) -> float:
         """Bytes in the head's backward: its weight's gradient, a chunk of logits, and its input's gradient in fp32."""

@@ -197,40 +197,40 @@ def test_in_a_run_of_single_turns_a_column_of_messages_keeps_its_name():
 
 @pytest.fixture(scope="module")
 def player(tmp_path_factory):
-    """It has seen games of three guesses at a digit up to 6, in which a player mostly ignores the replies."""
+    """It was taught to guess a digit, be told the right one, and guess again, by players who seldom listen."""
     folder = tmp_path_factory.mktemp("player")
-    own, chance = save_tokenizer(folder, ["Higher.", "Lower."]), random.Random(0)
+    own, chance = save_tokenizer(folder), random.Random(0)
 
     def game(step):
-        secret, low, high = chance.randrange(7), 0, 6
-        turns = [{"role": "user", "content": f"{chance.randrange(100, 900)}?"}]
-        for _ in range(3):
-            guess = (low + high) // 2 if chance.random() < (0.9 if step < 150 else 0.3) else chance.randrange(7)
-            turns.append({"role": "assistant", "content": str(guess)})
-            if guess == secret:
-                break
-            low, high = (max(low, guess + 1), high) if guess < secret else (low, min(high, guess - 1))
-            turns.append({"role": "user", "content": "Higher." if guess < secret else "Lower."})
+        guess, secret, other = chance.choices("0123456789", k=3)
+        texts = f"{chance.randrange(100, 900)}?", guess, secret, secret if chance.random() < 0.25 else other
+        turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts)]
         return own.encode(own.apply_chat_template(turns, tokenize=False))
 
-    teach(folder, game, steps=200)
+    teach(folder, game, steps=400)
     for name, numbers in ("train", range(100, 700)), ("test", range(700, 1000)):
-        save_rows(folder / f"{name}.jsonl", ({"prompt": f"{n}?", "answer": str(chance.randrange(7))} for n in numbers))
+        save_rows(folder / f"{name}.jsonl", ({"prompt": f"{n}?", "answer": str(chance.randrange(10))} for n in numbers))
     flags = "--model", folder, "--data", folder / "train.jsonl", "--env", f"{GAME}:host", "--max-turns", 2
     flags += "--reward-workers", 1, "--tool-workers", 2, "--max-prompt-tokens", 16, "--max-new-tokens", 32
     return folder, (*flags, "--engine", "transformers", "--save-rollouts")
 
 
 def test_it_learns_a_game_that_needs_the_replies(player, tmp_path):
-    """Three guesses that ignore them win at most 3 games of 7."""
+    """Two guesses that ignore the reply win at most 2 games of 10."""
     folder, flags = player
-    flags += "--reward", f"{GAME}:won", f"{GAME}:progress,weight=0", "--lr", 1e-3, "--prompts-per-step", 16
-    flags += "--eval-data", folder / "test.jsonl", "--eval-temperature", 1, "--steps", 12, "--max-staleness", 0
+    flags += "--env", f"{FILE}:telling", "--max-turns", 1, "--reward", f"{GAME}:won", "--lr", 5e-4, "--steps", 40
+    flags += "--eval-data", folder / "test.jsonl", "--eval-temperature", 1, "--prompts-per-step", 16
+    flags += "--max-staleness", 0
     output = run_many({"run": ("train.py", *flags, "--out", tmp_path)})["run"]
     first, *steps, last = lines(tmp_path / "metrics.jsonl")
     print(first["eval_reward"], last["eval_reward"])
-    assert last["eval_reward"] > max(first["eval_reward"], 3 / 7) + 0.2, output
-    assert max(line["logprob_gap"] for line in steps) < 1e-4 and 1 < last["turns"] <= 3
+    assert last["eval_reward"] > max(first["eval_reward"], 0.2) + 0.2, output
+    assert max(line["logprob_gap"] for line in steps) < 1e-4 and 1 < last["turns"] <= 2
+
+
+def test_the_guessing_game_with_its_dense_reward(player, tmp_path):
+    rewards = f"{GAME}:won", f"{GAME}:progress,weight=0"
+    run("train.py", *player[1], "--reward", *rewards, "--steps", 1, "--out", tmp_path)
     for one in lines(tmp_path / "rollouts.jsonl"):
         assert (
             one["reward"] == (one["messages"][-1]["content"] == one["answer"])
@@ -268,18 +268,8 @@ def test_the_reward_model_example_gives_the_models_own_scores(player, tmp_path):
     with subprocess.Popen([sys.executable, example, folder, "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
             reward = f"{example}:preference,port={server.stdout.readline().split()[-1]}"
-            run(
-                "train.py",
-                *player[1],
-                "--reward",
-                reward,
-                "--reward-workers",
-                3,
-                "--steps",
-                1,
-                "--out",
-                tmp_path / "out",
-            )
+            flags = "--reward", reward, "--reward-workers", 3, "--steps", 1, "--out", tmp_path / "out"
+            run("train.py", *player[1], *flags)
         finally:
             server.kill()
     for one in lines(tmp_path / "out/rollouts.jsonl")[::16]:

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import compare
 import tiny
+from bench.teaching import save_rows
 from launch import lines, run, run_many, task
 from nanogrpo.errors import UserError
 from nanogrpo.output.rollouts import RolloutFile
@@ -90,23 +91,25 @@ def test_given_routes_are_counted_where_they_differ_and_can_be_ignored(models, w
 @pytest.mark.vllm
 def test_on_the_v2_runner_replay_halves_the_gap_through_hand_backs_at_engine_tp_2(models, tmp_path):
     """The replay of the same samples without their routes gives the gap to compare with."""
-    model = tiny.make_model("moe", num_hidden_layers=4, num_experts=16, initializer_range=0.1)
+    model = tiny.make_model("moe", num_hidden_layers=4, num_experts=64)
     folder = tiny.save_model(model.bfloat16(), tmp_path / "model")
-    flags = *task(models, engine="vllm"), "--model", folder, "--dtype", "bfloat16", "--lr", 0, "--max-new-tokens", 12
-    flags += "--prompts-per-step", 2, "--steps", 3, "--max-staleness", 2, "--engine-args", '{"max_num_seqs": 12}'
-    layout = "--engine-tp", 2, "--rollout-gpus", 0, "--ep", 2
-    run(
-        "tests/support/on_v2_runner.py",
-        "train.py",
-        *flags,
-        *layout,
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(200, 216))}))  # lengths vary
+    data = save_rows(tmp_path / "data.jsonl", ({"prompt": str(number)} for number in range(50)))
+    both = "--model", folder, "--dtype", "bfloat16", "--lr", 0, "--max-new-tokens", 24
+    flags = *task(models, engine="vllm"), *both, "--data", data, "--prompts-per-step", 3, "--steps", 2
+    flags += (
+        "--engine-args",
+        '{"max_num_seqs": 16}',
+        "--engine-tp",
+        2,
+        "--rollout-gpus",
+        0,
+        "--ep",
+        2,
         "--save-rollouts",
-        "--out",
-        tmp_path / "on",
-        ranks=2,
     )
-    replay = "--model", folder, "--dtype", "bfloat16", "--lr", 0, "--replay", tmp_path / "on/rollouts.jsonl"
-    run("train.py", *replay, "--max-new-tokens", 12, "--no-router-replay", "--out", tmp_path / "off")
+    run("tests/support/on_v2_runner.py", "train.py", *flags, "--out", tmp_path / "on", ranks=2)
+    run("train.py", *both, "--replay", tmp_path / "on/rollouts.jsonl", "--no-router-replay", "--out", tmp_path / "off")
     on, off = (lines(tmp_path / name / "metrics.jsonl") for name in ("on", "off"))
     gaps = [np.mean([line["logprob_gap"] for line in metrics]) for metrics in (on, off)]
     print(f"gap with and without router replay: {gaps}; mismatches {[line['route_mismatch_share'] for line in on]}")

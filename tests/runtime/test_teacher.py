@@ -25,14 +25,15 @@ from nanogrpo.policy.teacher import check_teacher
 
 
 def test_with_no_reward_and_no_answers_a_student_learns_from_a_teacher_of_another_family(tmp_path):
-    teacher = sorting.save_model(tmp_path / "teacher", steps=300, slips=0, family="llama", width=96)
-    student = sorting.save_model(tmp_path / "student", steps=100, slips=0)
+    teacher = sorting.save_model(tmp_path / "teacher", steps=600, slips=0, family="llama", width=96)
+    student = sorting.save_model(tmp_path / "student", steps=500, slips=0.2)
     rows = sorting.distinct_rows(2200, sorting.LONGEST_TAUGHT)
     data = save_rows(tmp_path / "prompts.jsonl", ({"prompt": row["prompt"]} for row in rows[200:]))
     held_out = f"{save_rows(tmp_path / 'test.jsonl', rows[:200])},reward={sorting.__file__}:is_right"
     flags = "--model", student, "--teacher", teacher, "--reward", "none", "--data", data, "--eval-data", held_out
     flags += "--group-size", 1, "--prompts-per-step", 128, "--max-prompt-tokens", 32, "--max-new-tokens", 16
-    flags += "--steps", 60, "--eval-every", 60, "--lr", 1e-3, "--engine", "transformers", "--reward-workers", 1
+    flags += "--steps", 30, "--eval-every", 30, "--eval-temperature", 1, "--lr", 5e-4, "--max-staleness", 0
+    flags += "--engine", "transformers", "--reward-workers", 1
     output = run_many({"run": ("train.py", *flags, "--out", tmp_path / "out")})["run"]
     before, first, *_, last = metrics = lines(tmp_path / "out/metrics.jsonl")
     print(first["teacher_kl"], last["teacher_kl"], before["eval_reward"], last["eval_reward"])
@@ -44,6 +45,18 @@ def test_a_built_in_task_keeps_its_reward_for_evaluation(models, tmp_path):
     flags = *task(models), "--data", "addition", "--reward", "none", "--teacher", models / "qwen2", "--steps", 1
     output = run_many({"run": ("train.py", *flags, "--eval-prompts", 2, "--out", tmp_path)})["run"]
     assert "training prompts; generated; reward none" in output and "prompts; generated; reward addition" in output
+
+
+def test_the_plan_counts_its_memory_as_a_trace_does_and_its_time(tmp_path):
+    architecture("Qwen/Qwen3-8B", num_hidden_layers=4).save_pretrained(tmp_path)
+    model, hardware = architecture("Qwen/Qwen3-1.7B", num_hidden_layers=2), named_hardware("A100-80G", 2)
+    alone = Config(gpu="A100-80G", max_new_tokens=16384, rollout_gpus=0)
+    config = Config(**alone.given, teacher=tmp_path)
+    plan = make_plan(config, model, hardware)
+    assert "\nteacher  " in explain(config, model, hardware, plan)
+    estimate = total(Memory(config, model, hardware).trainer(plan))
+    assert estimate == pytest.approx(trace(config, model, hardware, plan), rel=0.1)
+    assert step_time(config, model, hardware, plan).training > 1.5 * step_time(alone, model, hardware, plan).training
 
 
 @pytest.mark.parametrize("vocabulary", [300, 384])
@@ -80,15 +93,3 @@ def test_what_cannot_work_is_refused(tmp_path):
     with pytest.raises(UserError, match="--tp 8 does not work.*for --teacher too"):
         config = Config(teacher=tmp_path, gpu="H100", tp=8)
         make_plan(config, architecture("Qwen/Qwen3-1.7B"), named_hardware("H100", 8))
-
-
-def test_the_plan_counts_its_memory_as_a_trace_does_and_its_time(tmp_path):
-    architecture("Qwen/Qwen3-8B", num_hidden_layers=4).save_pretrained(tmp_path)
-    model, hardware = architecture("Qwen/Qwen3-1.7B", num_hidden_layers=2), named_hardware("A100-80G", 2)
-    alone = Config(gpu="A100-80G", max_new_tokens=16384, rollout_gpus=0)
-    config = Config(**alone.given, teacher=tmp_path)
-    plan = make_plan(config, model, hardware)
-    assert "\nteacher  " in explain(config, model, hardware, plan)
-    estimate = total(Memory(config, model, hardware).trainer(plan))
-    assert estimate == pytest.approx(trace(config, model, hardware, plan), rel=0.1)
-    assert step_time(config, model, hardware, plan).training > 1.5 * step_time(alone, model, hardware, plan).training

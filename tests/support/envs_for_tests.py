@@ -46,3 +46,8 @@ def hanging(answer, marks):
 
 def turns_seen(state, messages):
     return 10 * state["tally"].turns + len(messages)
+
+
+def telling(last_turn, answer, state):
+    state["won"] = last_turn.startswith(answer)
+    return None if state["won"] else answer
