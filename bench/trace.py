@@ -30,6 +30,7 @@ from transformers import PreTrainedConfig
 
 from bench.models import RECIPE_HARDWARE, architecture
 from nanogrpo.config import Config
+from nanogrpo.families import linear_layers
 from nanogrpo.layout import Plan, Ranks, build_ranks
 from nanogrpo.packing import chunks, split
 from nanogrpo.planning.hardware import GIB, Hardware, named_hardware
@@ -228,6 +229,8 @@ def main() -> None:
             continue
         config = Config(recipe=recipe, plan=True, gpus=gpus, gpu=gpu)
         model = architecture(config.model)
+        if any(linear_layers(model)):
+            continue  # fla's kernels need real tensors, so only the rehearsal measures it
         hardware = named_hardware(gpu, gpus)
         plan = make_plan(config, model, hardware)
         memory = Memory(config, model, hardware)

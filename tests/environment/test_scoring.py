@@ -141,7 +141,7 @@ def test_a_failure_is_never_a_number(file):
         "float('nan')": "returned nan",
         "-np.inf": "returned -inf",
         "'1.0'": "returned '1.0'",
-        "[1.0]": "returned [1.0]",
+        "[1.0, 2.0]": "2 numbers",
         "1e308": "overflow",
         "os._exit(7)": "died twice on this response (exit status 7)",
     }

@@ -21,7 +21,7 @@ from nanogrpo.packing import split
 from nanogrpo.sample import Group, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
-STATS = dict(flops=1.0, logprob_gap=0.0, skipped_updates=0)
+STATS = dict(flops=1.0, logprob_gap=0.0, far_ratio_share=0.0, skipped_updates=0)
 
 
 def long_group():

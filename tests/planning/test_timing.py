@@ -151,7 +151,7 @@ def test_fp8_leaves_more_room_for_the_cache_and_an_a100_gets_the_scheme_that_it_
     assert weights.rollout_kv_tokens - plain.rollout_kv_tokens == pytest.approx(6.95e9 / 147_456, rel=0.01)
     for capability, scheme in ((8, 0), "fp8_per_tensor"), ((8, 9), "fp8_per_channel"):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, known=capability: known)
-        expected = {"quantization": scheme, "quantization_config": {"ignore": ["*.mlp.gate"]}}
+        expected = {"quantization": scheme, "quantization_config": {"ignore": ["*.mlp.gate", "*.in_proj_ba"]}}
         expected |= {"moe_backend": "triton"} if scheme == "fp8_per_channel" else {}
         assert _cheaper_decoding(weights, torch.device("cuda")) == expected
 

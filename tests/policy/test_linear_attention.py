@@ -1,6 +1,7 @@
 """Qwen3.5. test_layouts.py has its gradients under FSDP, CP and LoRA."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -104,6 +105,10 @@ def test_a_run_with_a_lender_stays_in_sync_and_its_export_is_the_hubs_kind(model
     for one in lines(tmp_path / "samples/rollouts.jsonl"):
         gaps = tiny.logprobs_of(text, one["prompt_tokens"], one["response_tokens"]) - torch.tensor(one["logprobs"])
         assert gaps.abs().mean() < 2 * tolerance
+    if engine == "vllm":
+        [line] = re.findall("drawn: (.*)", run("tests/support/in_plain_vllm.py", tmp_path / "out/model"))
+        tokens, logprobs = json.loads(line)
+        assert (tiny.logprobs_of(text, range(5), tokens) - torch.tensor(logprobs)).abs().mean() < 2 * tolerance
 
 
 def test_it_resumes_exactly_and_a_checkpoint_alone_gives_the_whole_model(models, tmp_path):

@@ -147,6 +147,8 @@ def check_trainer(models, kind, plan, ranks, out, saved):
 
 
 def check_family(folder, plan, ranks):
+    if folder.name == "qwen3.5":  # a row must have room to repeat a shared prompt
+        plan = replace(plan, tokens_per_gpu=200 // plan.cp)
     batch, trainer = tiny.make_batch((*tiny.LONG_PROMPTS, (4, (30, 2)))), compare.trainer_for(folder, plan, ranks)
     shares = any(bundle[0] for _, row in compare.rows(trainer, batch) for bundle in row.bundles)
     errors, stats = compare.against_reference(trainer, tiny.on_policy(batch, tiny.load_model(folder), 0.8))

@@ -1,0 +1,29 @@
+"""vLLM reads a Qwen3.5 folder with its own loader, and continues tokens 0 to 4. Its vision tower needs torchvision."""
+
+import json
+import os
+import sys
+
+from nanogrpo.families import import_qwen3_5_without_fla
+from nanogrpo.policy.vllm_workarounds import _import_qwen3_5_without_torchvision
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+import_qwen3_5_without_fla()
+_import_qwen3_5_without_torchvision()
+
+
+def main(folder):
+    from vllm import LLM, ModelRegistry, SamplingParams
+    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration
+
+    ModelRegistry.register_model("Qwen3_5ForConditionalGeneration", Qwen3_5ForConditionalGeneration)
+    sizes = dict(max_model_len=64, max_num_seqs=2, kv_cache_memory_bytes=2**28, gpu_memory_utilization=0.05)
+    plain = dict(dtype="bfloat16", enforce_eager=True, distributed_executor_backend="uni")
+    llm = LLM(folder, language_model_only=True, **plain, **sizes)
+    sampling = SamplingParams(max_tokens=16, logprobs=0, ignore_eos=True)
+    [output] = llm.generate({"prompt_token_ids": list(range(5))}, sampling)[0].outputs
+    logprobs = [one[token].logprob for token, one in zip(output.token_ids, output.logprobs)]
+    print("drawn:", json.dumps([output.token_ids, logprobs]))
+
+
+main(sys.argv[1])
