@@ -48,7 +48,7 @@ PROMPT_TOKENS = 200
 USUAL_FLAT_SHARE = 0.4
 SKIPPED_SHARE = 0.5  # of the flat groups, under --skip-flat
 REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
-# The host's time, measured by bench/gpu_host.py. The GPU works meanwhile, and waits if the host is slower.
+# The host's time, as measured without a GPU: see bench/gpu_host.py. A GPU waits if the host is slower.
 HOST_DECODE_SECONDS = 0.0025
 HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
 HOST_SECONDS_FOR_KEPT_TOKENS = 8e-6  # likewise
