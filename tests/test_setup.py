@@ -30,10 +30,12 @@ def test_flags_override_a_recipe():
 
 def test_help_gives_every_flag_a_meaning_and_a_default_without_loading_torch():
     command = [sys.executable, "-X", "importtime", "train.py", "--help"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, env={"COLUMNS": "400"})
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, env={"COLUMNS": "80"})
     assert result.returncode == 0 and " torch" not in result.stderr
+    entries = [" ".join(entry.replace("│", " ").split()) for entry in re.split("│ (?=--)", result.stdout)]
     for name in DEFAULTS:
-        assert re.search(rf"--{name.replace('_', '-')}[ ,][^(]*[a-z]{{3}}.*\. \(default:", result.stdout), name
+        described = rf"--{name.replace('_', '-')}[ ,][^(]*[a-z]{{3}}.*\. \(default:"
+        assert any(re.match(described, entry) for entry in entries), name
 
 
 @pytest.mark.parametrize(
