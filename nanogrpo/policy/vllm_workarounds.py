@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock, patch
 
+import torch
 import torch.distributed as dist
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
@@ -88,6 +89,20 @@ def adapt_to_linear_attention(
     tunable["prefix_match_unit"] = 16  # or siblings would share nothing of a prompt that is shorter than a block
     if not on_gpu and not importlib.util.find_spec("torchvision"):
         _import_qwen3_5_without_torchvision()
+    if not on_gpu:
+        _allow_prefills_of_one_token()
+
+
+def _allow_prefills_of_one_token() -> None:
+    """The convolution for CPUs with bf16 refuses a lone token's stride, which `contiguous` leaves as it is."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    convolve = gdn_attention._causal_conv1d_fwd_cpu
+
+    def with_plain_strides(x: torch.Tensor, **others: Any) -> torch.Tensor:
+        return convolve(x=x.T.clone(memory_format=torch.contiguous_format).T, **others)
+
+    gdn_attention._causal_conv1d_fwd_cpu = with_plain_strides
 
 
 def _import_qwen3_5_without_torchvision() -> None:
