@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import json
 import os
@@ -5,6 +6,8 @@ import shutil
 
 # Before torch loads. Its idle threads would spin, and take the time that the jobs beside them need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
@@ -20,6 +23,14 @@ transformers.logging.disable_progress_bar()
 
 def installed(name):
     return next((found.version for found in importlib.metadata.distributions(name=name)), None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries are loaded, and hold no garbage
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 def pytest_collection_modifyitems(config, items):

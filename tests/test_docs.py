@@ -33,6 +33,7 @@ def test_every_flag_in_the_docs_and_in_messages_exists():
         "--max-restarts",
         "--standalone",
         "--shutdown-timeout",
+        "--dist",
     }
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("nanogrpo/**/*.py")]:
         if path.name not in ("migrating.md", "benchmarks.md"):  # these name other programs' flags

@@ -90,11 +90,18 @@ def against_reference(trainer, batch, model=None, base=None):
     trainer.update = watched_update
     stats = step(trainer, batch)
     trainer.update = update
+    weights = {name: whole(parameter, trainer) for name, parameter in trained().items()}
+    errors = [differences(model, batch, config, base, seen, stats, weights) if trainer.ranks.rank == 0 else None]
+    if trainer.plan.trainers > 1:
+        dist.broadcast_object_list(errors, 0, trainer.ranks.trainers_host)
+    return errors[0], stats
+
+
+def differences(model, batch, config, base, seen, stats, weights):
     loss, expected = reference.train_step(model, batch, config, base)
     norms = [torch.cat([gradient.flatten() for gradient in one.values()]).double().norm().item() for one in expected]
-    weights = {name: whole(parameter, trainer) for name, parameter in trained().items()}
     assert all(got.keys() == wanted.keys() for got, wanted in zip(seen, expected, strict=True)) and min(norms) > 0.05
-    errors = {
+    return {
         "gradient": max(
             (got[name] - wanted[name]).abs().max().item() for got, wanted in zip(seen, expected) for name in got
         ),
@@ -102,4 +109,3 @@ def against_reference(trainer, batch, model=None, base=None):
         "loss": abs(stats["loss"] - loss),
         "weights": max((weight - model.get_parameter(name)).abs().max().item() for name, weight in weights.items()),
     }
-    return errors, stats

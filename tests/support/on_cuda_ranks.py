@@ -1,5 +1,6 @@
 """Runs under torchrun on the stand-in device for test_stand_in.py: every layout, with the kernels of an A100."""
 
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -88,4 +89,5 @@ def main(models, folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     main(*map(Path, sys.argv[1:]))

@@ -18,6 +18,7 @@ import traceback
 import uuid
 
 import psutil
+from matplotlib.figure import Figure
 
 from nanogrpo.errors import quiet_libraries
 
@@ -102,7 +103,9 @@ def main():
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     for name in MODULES + VLLM_MODULES * ("vllm" in sys.argv):
         importlib.import_module(name)
+    Figure.savefig = lambda *_, **__: None  # it takes a second a job. Jobs that start as a user's do draw their reports
     gc.freeze()
+    gc.unfreeze = lambda: None  # vLLM would, and then search all libraries for garbage several times
     for line in sys.stdin:
         print(json.dumps(run(**json.loads(line))), file=answers, flush=True)
 
