@@ -105,6 +105,7 @@ def main() -> None:
         print(f"| {name} | {small[name]:.3f} | {large[name]:.2f} | {large[name] / small[name] * 130 / 128:.1f} |")
     for process in processes:
         process.kill()
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 if __name__ == "__main__":
