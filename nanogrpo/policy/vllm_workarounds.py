@@ -87,9 +87,9 @@ def adapt_to_linear_attention(
     tunable["max_num_seqs"] = min(tunable["max_num_seqs"], blocks - 1)  # a CUDA graph needs a block for each
     tunable["max_num_batched_tokens"] = max(tunable["max_num_batched_tokens"], block)
     tunable["prefix_match_unit"] = 16  # or siblings would share nothing of a prompt that is shorter than a block
-    if not on_gpu and not importlib.util.find_spec("torchvision"):
-        _import_qwen3_5_without_torchvision()
     if not on_gpu:
+        if not importlib.util.find_spec("torchvision"):
+            _import_qwen3_5_without_torchvision()
         _allow_prefills_of_one_token()
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import reference
 import tiny
 from nanogrpo.config import Config
-from nanogrpo.layout import build_ranks
+from nanogrpo.layout import build_ranks, share
 from nanogrpo.packing import split
 from nanogrpo.policy.kernels import choose_kernels
 from nanogrpo.policy.pretrained import read_architecture
@@ -91,10 +91,8 @@ def against_reference(trainer, batch, model=None, base=None):
     stats = step(trainer, batch)
     trainer.update = update
     weights = {name: whole(parameter, trainer) for name, parameter in trained().items()}
-    errors = [differences(model, batch, config, base, seen, stats, weights) if trainer.ranks.rank == 0 else None]
-    if trainer.plan.trainers > 1:
-        dist.broadcast_object_list(errors, 0, trainer.ranks.trainers_host)
-    return errors[0], stats
+    errors = differences(model, batch, config, base, seen, stats, weights) if trainer.ranks.rank == 0 else None
+    return share(errors, trainer.ranks.trainers_host), stats
 
 
 def differences(model, batch, config, base, seen, stats, weights):

@@ -59,6 +59,9 @@ gaps = {"a group": gap(a, draw(LONG[:100], samples=4))}
 found = {"cached": list(cached.values()), "block": engine.engine.vllm_config.cache_config.block_size}
 found["planned block"] = Shape.of(architecture).state_block(2, 2, 128)
 gaps["one token"] = gap(a, draw(LONG[:1]))
+gaps["one token, in a group"] = gap(a, draw(LONG[1:2], samples=3))
+gaps["one token past a shared prompt"] = gap(a, draw(LONG[200:217], samples=2))
+gaps["one token past a block"] = gap(a, draw(LONG[::-1][: found["block"] + 1]))
 [(prompt, tokens, _)] = over_a_block = draw(LONG[: found["block"] - 20])
 gaps["over a block's end"] = gap(a, over_a_block)
 gaps["continued"] = gap(a, draw([*prompt, *tokens]))
