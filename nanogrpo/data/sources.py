@@ -1,37 +1,26 @@
 """Each source of a run becomes prompts. A row is kept, or dropped and counted, and any loss is said."""
 
 import codecs
-import contextlib
 import os
 import pickle
 import re
-import unicodedata
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nanogrpo.answers import NUMBER, accepted, choice_letters, is_understood
 from nanogrpo.config import Config
-from nanogrpo.data.cells import (
-    BROKEN_CALL,
-    NO_PROMPT,
-    Messages,
-    Unusable,
-    get,
-    is_filled,
-    is_nested,
-    question_of,
-    with_text,
-)
+from nanogrpo.data.cells import BROKEN_CALL, NO_PROMPT, Unusable, get, is_filled, is_nested, question_of, with_text
 from nanogrpo.data.chat import Chat, Template, within_limit
 from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
 from nanogrpo.data.format1 import old_target
+from nanogrpo.data.held_out import HeldOut, common_sentences
 from nanogrpo.data.readers import (
     DATA_FILE,
     MAX_ROW_CHARS,
@@ -186,7 +175,7 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: "HeldOut") -> None:
+    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: HeldOut) -> None:
         """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
         self.held_out = held_out
         self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
@@ -219,7 +208,7 @@ class Loader:
         first_rows = [with_text(row) for _, row in head]
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
         self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
-        self.boilerplate = _common_sentences(first_rows, self.columns)
+        self.boilerplate = common_sentences(first_rows, self.columns)
 
         usable = self.usable(chain(head, rows))
         while chunk := list(islice(usable, 256)):
@@ -377,62 +366,3 @@ def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
     if is_nested(placed[1], MAX_DEPTH):
         raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")
     return placed
-
-
-# Finding an evaluation's question in another source's wrapping.
-
-LONG_QUESTION = 40  # characters; a shorter one may be a part of another question by chance
-# Maths often hides a full stop, so a capital also starts a sentence. Tags and labels are no part of any.
-BETWEEN_SENTENCES = re.compile(
-    r"(?<=[.?!])\s|\s(?=[A-Z][a-z])|(?<=[。？！])|\n|<[^\s<>]{3,}>|\b(?:Problem|Question|Q):"
-)
-UNHEEDED = re.compile(r"""[\s$"“”'‘’]""")
-
-
-class HeldOut:
-    def __init__(self) -> None:
-        self.names: dict[int, str] = {}  # of the evaluation set, by the hash of each question
-        self.lengths: dict[str, set[int]] = defaultdict(set)  # of the long questions, by how they begin
-
-    def add(self, prompt: str | Messages, boilerplate: set[str], name: str) -> None:
-        for question in _unwrapped(_sentences(prompt), boilerplate):
-            self.names[hash(question)] = name
-            if len(question) >= LONG_QUESTION:
-                self.lengths[question[:LONG_QUESTION]].add(len(question))
-
-    def find(self, prompt: str | Messages, boilerplate: set[str]) -> str | None:
-        """The set with a question that is this prompt's, or a long one that stands anywhere in it."""
-        if not self.names:
-            return None
-        sentences = _sentences(prompt)
-        questions = _unwrapped(sentences, boilerplate)
-        text = "".join(sentences)
-        ends = set(accumulate(map(len, sentences)))
-        for start in 0, *ends, *(colon.end() for colon in re.finditer(":", text)):
-            lengths = self.lengths.get(text[start : start + LONG_QUESTION], ())
-            questions += [text[start : start + length] for length in lengths if start + length in ends]
-        return next(filter(None, map(self.names.get, map(hash, questions))), None)
-
-
-def _unwrapped(sentences: list[str], boilerplate: set[str]) -> list[str]:
-    """The question as it stands, and with less or none of the instructions that its source puts around each."""
-    own = [at for at, sentence in enumerate(sentences) if sentence not in boilerplate] or [0, len(sentences)]
-    starts = {0, *range(own[0] + 1)[-3:]}
-    ends = {len(sentences), *range(own[-1] + 1, len(sentences))[:3]}
-    return ["".join(sentences[start:end]) for start in starts for end in ends]
-
-
-def _sentences(prompt: str | Messages) -> list[str]:
-    """Of the conversation without its system turn, whatever their spacing, capitals, quotes and dollar signs."""
-    if not isinstance(prompt, str):
-        prompt = "\n".join(turn["content"] for turn in prompt if turn["role"] != "system")
-    pieces = (unicodedata.normalize("NFKC", piece).casefold() for piece in BETWEEN_SENTENCES.split(prompt))
-    return [sentence for piece in pieces if (sentence := UNHEEDED.sub("", piece))]
-
-
-def _common_sentences(rows: list[Row], columns: Columns) -> set[str]:
-    questions = set()
-    for row in rows:
-        with contextlib.suppress(Unusable):
-            questions.add(frozenset(_sentences(read_example(row, columns, needs_answer=False, is_arrow=False).prompt)))
-    return set(frozenset.intersection(*questions)) if len(questions) > 1 else set()
