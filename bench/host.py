@@ -1,8 +1,8 @@
 """What a real-size batch costs the host: python -m bench.host
 
-It times the way from a ready batch to each trainer's first packed row, through the real queues to six processes,
-and then the writing and reading of rollouts.jsonl. Each figure is for 128 x 32 samples of 8,000 tokens on average, and
-for a tenth as many.
+It times the way from a ready batch to each trainer's first packed row and to its last micro-batch, through the real
+queues to six processes, and then the writing and reading of rollouts.jsonl. Each figure is for 128 x 32 samples of
+8,000 tokens on average, and for a tenth as many.
 """
 
 import gc
@@ -20,7 +20,7 @@ from nanogrpo.output import rollouts
 from nanogrpo.packing import pack, split
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.queues import Address, Link, Post
+from nanogrpo.queues import Address, Link, Post, in_pieces
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
 
 CONFIG = Config(recipe="qwen3-1.7b-16k", gpu="H800", rollout_gpus=2)
@@ -51,27 +51,40 @@ def trainer(address: Address, rank: int) -> None:
     gc.freeze()  # as a rank does
     link.send("ready")
     while True:
-        micro = link.receive_batch().minibatches[0].micro_batches[0]
+        micro_batches = iter(link.receive_batch().micro_batches)
+        micro = next(micro_batches)
         assert len(pack(micro.samples, micro.repeats, 1, 0, 1, 0, torch.device("cpu")).tokens)
+        link.send("started")
+        rest = list(micro_batches)
         link.send("ready")
+        del rest
 
 
-def until_ready(post: Post) -> None:
-    for _ in post.outboxes:
-        while post.inbox.get(timeout=120)[2] != "ready":
-            pass
+def until_ready(post: Post) -> float:
+    """Returns when the last trainer said that it had started."""
+    started = 0.0
+    ready = 0
+    while ready < len(post.outboxes):
+        message = post.inbox.get(timeout=120)[2]
+        ready += message == "ready"
+        if message == "started":
+            started = time.perf_counter()
+    return started
 
 
 def measure(groups: list[Group], post: Post) -> dict[str, float]:
     starts = []
+    ends = []
     for _ in range(REPEATS):
         start = time.perf_counter()
         batch = Batch(1, 1, [list(group.samples.values()) for group in groups])
         for outbox, replica in zip(post.outboxes, split(batch, CONFIG, PLAN, MODEL)):
-            outbox.put(replica)
-        until_ready(post)
-        starts.append(time.perf_counter() - start)
+            for piece in in_pieces(replica):
+                outbox.put(piece)
+        starts.append(until_ready(post) - start)
+        ends.append(time.perf_counter() - start)
     seconds = {"from a ready batch to every trainer's first row": float(np.median(starts))}
+    seconds["until all have every sample"] = float(np.median(ends))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rollouts.jsonl")
         start = time.perf_counter()

@@ -203,9 +203,10 @@ def trace(config: Config, model: PreTrainedConfig, hardware: Hardware, plan: Pla
             trainer = Trainer(config, plan, policy, base | frozen)
             # Gradients accumulate from the second micro-batch on, and with reduce_once the last one differs again.
             batch = fullest_batch(config, plan, 3 if plan.reduce_once else 2)
-            [minibatch] = split(batch, config, plan, model)[0].minibatches
-            for index, micro in enumerate(minibatch.micro_batches):
-                trainer.forward_backward(micro, minibatch, None)
+            own = split(batch, config, plan, model)[0]
+            [minibatch] = own.minibatches
+            for index, micro in enumerate(own.micro_batches):
+                trainer.forward_backward(micro, minibatch, None, is_last=index == own.size - 1)
                 if index == 0 and plan.offload and hardware.is_gpu:
                     shards = [fsdp.sharded_param for policy in policies for fsdp in fsdp_parameters(policy)]
                     live.leave_out([*shards, *(shard.grad for shard in shards)])

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from nanogrpo.checkpoint import Commits
 from nanogrpo.errors import UserError
 from nanogrpo.packing import split
-from nanogrpo.queues import Abandoned, Note, Phase, Progress, Saved, Signalled, Train, Trained, Training
+from nanogrpo.queues import Abandoned, Note, Phase, Progress, Saved, Signalled, Train, Trained, Training, in_pieces
 from nanogrpo.sample import Group, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
@@ -90,7 +90,8 @@ class Coordinator:
         plan = self.scheduler.plan
         replicas = split(self.scheduler.batch, self.scheduler.config, plan, self.architecture)
         for rank in range(plan.trainers):
-            self.supervisor.send(rank, replicas[rank // (plan.cp * plan.tp)])
+            for piece in in_pieces(replicas[rank // (plan.cp * plan.tp)]):
+                self.supervisor.send(rank, piece)
 
     def handle(self, key: int, at: float, event: Any) -> None:
         """`key` is the rank that sent the event, or the sample that the environment's event is for."""

@@ -39,8 +39,10 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
     # A token meets about 12 * hidden^2 weights in a layer, and half of its sample's tokens at 2 * hidden each.
     attention_share = 1 / (12 * model.hidden_size)
     frozen = bool(config.lora_rank)
+    by_replica: list[list[MicroBatch]] = [[] for _ in range(plan.dp)]
 
-    def add_micro_batches(minibatches: list[Minibatch], indices: NDArray, learning: bool) -> None:
+    def add_micro_batches(indices: NDArray, learning: bool) -> int:
+        """Returns how many each replica got."""
         chosen = [samples[index] for index in indices]
         rounds, repeats = balance(
             chosen, plan.tokens_per_gpu * plan.cp, plan.cp, plan.dp, attention_share, any(linear_layers(model))
@@ -50,7 +52,7 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
         backward = backward_flops(model, fed, lengths[indices], frozen) - backward_flops(model, repeats, 0, frozen)
         for rows in rounds:
             everyones = list(chain(*rows))
-            for minibatch, own in zip(minibatches, rows):
+            for micro_batches, own in zip(by_replica, rows):
                 micro = MicroBatch(
                     samples=[chosen[index] for index in own],
                     repeats=repeats[own].tolist(),
@@ -60,17 +62,16 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
                     forward_flops=float(forward[everyones].sum()),
                     backward_flops=float(backward[everyones].sum()),
                 )
-                minibatch.micro_batches.append(micro)
+                micro_batches.append(micro)
+        return len(rounds)
 
-    replicas = [ReplicaBatch(batch.step, batch.last_step, []) for _ in range(plan.dp)]
+    minibatches = []
     for part in np.array_split(np.arange(len(samples)), min(config.minibatches, len(samples))):
+        size = add_micro_batches(part[~learns[part]], learning=False)
+        size += add_micro_batches(part[learns[part]], learning=True)
         counting = part[counted[part]]
-        minibatches = [Minibatch([], tokens=int(lengths[counting].sum()), samples=len(counting)) for _ in replicas]
-        add_micro_batches(minibatches, part[~learns[part]], learning=False)
-        add_micro_batches(minibatches, part[learns[part]], learning=True)
-        for replica, minibatch in zip(replicas, minibatches):
-            replica.minibatches.append(minibatch)
-    return replicas
+        minibatches.append(Minibatch(size, tokens=int(lengths[counting].sum()), samples=len(counting)))
+    return [ReplicaBatch(batch.step, batch.last_step, minibatches, micro_batches) for micro_batches in by_replica]
 
 
 def _with_the_same_names(samples: list[Sample]) -> list[Sample]:

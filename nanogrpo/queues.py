@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.managers import BaseManager
 from typing import Any, NoReturn
 
 from nanogrpo.errors import UserError, leave, say_error
-from nanogrpo.sample import ReplicaBatch, Sample
+from nanogrpo.sample import MicroBatch, ReplicaBatch, Sample
 
 # From the coordinator to an engine's first rank, which relays them to its TP peers.
 
@@ -38,7 +38,7 @@ class Wake:
 
 @dataclass
 class Train:
-    """To trainers: hand back what you hold. While the engine goes to sleep, each is sent its ReplicaBatch."""
+    """To trainers: hand back what you hold. While the engine goes to sleep, each is sent its batch `in_pieces`."""
 
 
 @dataclass
@@ -164,6 +164,11 @@ def drain(source: queue.SimpleQueue[Any], timeout: float | None) -> list[Any]:
         return items
 
 
+def in_pieces(batch: ReplicaBatch) -> list[ReplicaBatch | MicroBatch]:
+    """A batch has hundreds of megabytes. Sent so, a trainer starts on its first micro-batch while the rest follow."""
+    return [replace(batch, micro_batches=()), *batch.micro_batches]
+
+
 class Post:
     """The coordinator's end: one queue in, and one out for each rank. Ranks call `put` and `get` through a proxy."""
 
@@ -180,8 +185,13 @@ class Post:
             self.inbox.put((rank, time.time() - age, message))
 
     def get(self, rank: int) -> list[Any]:
+        """What waits for a rank, up to the next micro-batch."""
         self.listening.add(rank)
-        return drain(self.outboxes[rank], None)
+        outbox = self.outboxes[rank]
+        messages = [outbox.get()]
+        while not (outbox.empty() or isinstance(messages[-1], MicroBatch)):
+            messages.append(outbox.get())
+        return messages
 
     def serve(self, host: str | None) -> Address:
         """Listen on loopback, or on every interface if other machines reach this one as `host`."""
@@ -240,14 +250,11 @@ class Link:
         return messages
 
     def receive_one(self) -> Any:
-        message = self.inbox.get()
-        self.raise_if_failed()
-        return message
+        return self._take(self.inbox)
 
     def receive_batch(self) -> ReplicaBatch:
-        batch = self.batches.get()
-        self.raise_if_failed()
-        return batch
+        batch = self._take(self.batches)
+        return replace(batch, micro_batches=(self._take(self.batches) for _ in range(batch.size)))
 
     def raise_if_failed(self) -> None:
         if self.error:
@@ -272,6 +279,11 @@ class Link:
         """Let the threads end, once the coordinator has."""
         self.closed = True
         self.send(None)
+
+    def _take(self, source: queue.SimpleQueue[Any]) -> Any:
+        message = source.get()
+        self.raise_if_failed()
+        return message
 
     def _give_up(self, error: str, say: bool = False) -> NoReturn:
         if self.owns_process:
@@ -302,7 +314,7 @@ class Link:
                 if isinstance(message, Pulse):
                     self.pulse_at = time.monotonic()
                     self.stopping = message.stopping
-                elif isinstance(message, ReplicaBatch):
+                elif isinstance(message, ReplicaBatch | MicroBatch):
                     self.batches.put(message)
                 elif isinstance(message, Exit) and message.error:
                     self._give_up(message.error, say=self.rank > 0)  # on rank 0's machine it has been said

@@ -1,6 +1,7 @@
 """The records that the rollout side and the training side share."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -165,15 +166,20 @@ class MicroBatch:
 class Minibatch:
     """What one optimizer step learns from."""
 
-    micro_batches: list[MicroBatch]
+    size: int  # in micro-batches, which is the same on every replica
     tokens: int  # response tokens that count, on all replicas together
     samples: int
 
 
 @dataclass(frozen=True)
 class ReplicaBatch:
-    """One data-parallel replica's part of a Batch. All have the same number of micro-batches."""
+    """One data-parallel replica's part of a Batch."""
 
     step: int
     last_step: int
     minibatches: list[Minibatch]
+    micro_batches: Iterable[MicroBatch]  # of one minibatch after another. A trainer takes them as they arrive.
+
+    @property
+    def size(self) -> int:
+        return sum(minibatch.size for minibatch in self.minibatches)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice, tee
 
 import numpy as np
 import torch
@@ -45,15 +46,16 @@ class Trainer:
         lr = learning_rate(self.config, batch.step, batch.last_step)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        micro_batches = [micro for minibatch in batch.minibatches for micro in minibatch.micro_batches]
         self.flops = 0.0
         self.sums.clear()
         self.counts.clear()
 
         # The first minibatch meets the weights of the step's start. The others need their log-probs from now.
-        old_logprobs: list[Tensor | None] = [None] * len(batch.minibatches[0].micro_batches)
-        for micro in micro_batches[len(old_logprobs) :]:
-            if not keep_going(0, len(micro_batches)):
+        first, *others = batch.minibatches
+        micro_batches, ahead = tee(batch.micro_batches)
+        old_logprobs: list[Tensor | None] = [None] * first.size
+        for micro in islice(ahead, first.size, None) if others else ():
+            if not keep_going(0, batch.size):
                 self.policy.drop_gathered_weights()
                 return None
             with torch.no_grad():
@@ -62,11 +64,12 @@ class Trainer:
         norms: list[float] = []
         done = 0
         for minibatch in batch.minibatches:
-            for micro in minibatch.micro_batches:
-                if not keep_going(done, len(micro_batches)) and not norms:
+            for index in range(minibatch.size):
+                if not keep_going(done, batch.size) and not norms:
                     self.policy.drop_gathered_weights()
                     return None
-                self.forward_backward(micro, minibatch, old_logprobs[done])
+                is_last = index == minibatch.size - 1
+                self.forward_backward(next(micro_batches), minibatch, old_logprobs[done], is_last)
                 done += 1
             norms.append(self.update())
         return {"lr": lr, "flops": self.flops, **self.metrics(norms)}
@@ -76,9 +79,10 @@ class Trainer:
         tp_rank = self.ranks.rows.get_local_rank("tp")
         return pack(micro.samples, micro.repeats, self.plan.cp, cp_rank, self.plan.tp, tp_rank, self.ranks.device)
 
-    def forward_backward(self, micro: MicroBatch, minibatch: Minibatch, old_logprobs: Tensor | None) -> None:
+    def forward_backward(
+        self, micro: MicroBatch, minibatch: Minibatch, old_logprobs: Tensor | None, is_last: bool
+    ) -> None:
         """Add a micro-batch's gradient to the policy's. With no `old_logprobs`, the weights are the step's first."""
-        is_last = micro is minibatch.micro_batches[-1]
         if self.plan.reduce_once:
             root = self.policy.sharded_modules()[0]
             root.set_requires_gradient_sync(is_last)

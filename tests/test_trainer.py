@@ -84,11 +84,7 @@ def test_each_setting_follows_its_formula_and_changes_the_result(make, settings)
 @pytest.mark.parametrize("settings", [{}, compare.GSPO, compare.EVERYTHING], ids=["default", "gspo", "everything"])
 def test_a_prompt_that_is_computed_once_gives_the_same_gradient(make, settings):
     trainer, batch = make(plan=dict(tokens_per_gpu=1000), **settings), tiny.make_batch(tiny.LONG_PROMPTS)
-    fed = sum(
-        len(trainer.pack(micro).tokens)
-        for one in compare.own_part(trainer, batch).minibatches
-        for micro in one.micro_batches
-    )
+    fed = sum(len(row.tokens) for _, row in compare.rows(trainer, batch))
     bundle = compare.rows(trainer, batch)[0][1].bundles[0]
     assert {type(length) for length in bundle} == {int}  # for CUDA calls
     assert fed == 40 + 29 + 65  # the prompts without their last tokens, and the responses

@@ -74,7 +74,7 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
         save_file(dict(theirs.named_parameters()), f"{folder}/model.safetensors")
         trainer = build_trainer(Config(model=folder), plan, architecture, build_ranks(plan, device))
     [replica] = split(Batch(1, 1, [samples]), trainer.config, plan, architecture)
-    [micro] = replica.minibatches[0].micro_batches
+    [micro] = replica.micro_batches
     row = trainer.pack(micro)
     logprobs, _ = trainer.policy(row, 1.0)
     (logprobs.sum() / len(expected)).backward()

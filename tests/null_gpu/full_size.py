@@ -110,7 +110,7 @@ def main():
     usual = int(timing.room(plan, plan.lender_kv_tokens, context))
     most = int(timing.room(plan, plan.lender_kv_tokens, 128))
     batch = split(fullest_batch(config, plan, MICRO_BATCHES), config, plan, model)[0]
-    micro_batches = batch.minibatches[0].micro_batches
+    micro_batches = batch.micro_batches
     lengths = np.array([sample.response_length for sample in micro_batches[0].samples] * plan.dp)
 
     def lend():

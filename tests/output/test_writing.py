@@ -18,6 +18,7 @@ from nanogrpo.output import rollouts
 from nanogrpo.output.monitor import Monitor
 from nanogrpo.output.outdir import OutDir
 from nanogrpo.packing import split
+from nanogrpo.queues import Exit, Link, Post, in_pieces
 from nanogrpo.sample import Group, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
@@ -62,12 +63,34 @@ def test_each_replica_is_sent_its_own_samples_and_no_others():
     batch = tiny.make_batch(((5, (3, 900, 1500, 700)), (2, (800, 1100))))
     replicas = split(batch, Config(), tiny.make_plan(3, tokens_per_gpu=2000), tiny.make_model("qwen3").config)
     sent = [pickle.dumps(replica) for replica in replicas]
-    arrived = [micro for one in sent for micro in pickle.loads(one).minibatches[0].micro_batches]
+    arrived = [micro for one in sent for micro in pickle.loads(one).micro_batches]
     samples = [sample for micro in arrived for sample in micro.samples]
     assert {type(sample) for sample in samples} == {Sample} and max(map(len, sent)) < len(pickle.dumps(batch)) / 2
     assert sorted(one.tokens.tolist() for one in samples) == sorted(
         one.tokens.tolist() for g in batch.groups for one in g
     )
+
+
+def test_a_trainer_has_its_first_micro_batch_before_the_rest_is_sent_and_hears_of_a_failure_meanwhile():
+    [replica] = split(tiny.make_batch(), Config(), tiny.make_plan(tokens_per_gpu=1), tiny.make_model("qwen3").config)
+    post, pieces = Post(1), in_pieces(replica)
+    for piece in pieces:
+        post.outboxes[0].put(piece)
+    assert [len(post.get(0)) for _ in range(7)] == [2, 1, 1, 1, 1, 1, 1]  # the outline travels with the first
+
+    link = Link(post.serve(None), 0, stall_timeout=60, owns_process=False)
+    for piece in [*pieces, *pieces[:2]]:  # a whole batch, and the start of the next
+        post.outboxes[0].put(piece)
+    lengths = [len(micro.samples[0]) for micro in link.receive_batch().micro_batches]
+    assert lengths == [82, 28, 15, 14, 14, 6, 2]
+    arriving = iter(link.receive_batch().micro_batches)
+    assert len(next(arriving).samples[0]) == 82
+    with pytest.raises(SystemExit):  # as a thread that saves would
+        link.fail("the disk is full")
+    with pytest.raises(UserError, match="the disk is full"):
+        next(arriving)
+    post.outboxes[0].put(Exit(0))
+    link.close()
 
 
 def test_a_checkpoint_waits_for_its_rollouts_and_not_for_a_slow_tracker(tmp_path, monkeypatch):

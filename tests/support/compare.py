@@ -62,8 +62,8 @@ def step(trainer, batch, *args):
 
 
 def rows(trainer, batch):
-    """Each micro-batch of the first minibatch, with its packed row."""
-    return [(micro, trainer.pack(micro)) for micro in own_part(trainer, batch).minibatches[0].micro_batches]
+    """Each micro-batch, with its packed row."""
+    return [(micro, trainer.pack(micro)) for micro in own_part(trainer, batch).micro_batches]
 
 
 def whole(tensor, trainer):

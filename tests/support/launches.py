@@ -120,9 +120,9 @@ def micro_batch(name: str, **layout: Any) -> list[Launch]:
         with FakeTensorMode(allow_non_fake_inputs=True):
             policy.materialize(offload=False)
             trainer = Trainer(CONFIG, plan, policy, {})
-            minibatch = split(trace.fullest_batch(CONFIG, plan, 2), CONFIG, plan, policy.model.config)[0].minibatches[0]
+            batch = split(trace.fullest_batch(CONFIG, plan, 2), CONFIG, plan, policy.model.config)[0]
             with recording() as launches:
-                trainer.forward_backward(minibatch.micro_batches[-1], minibatch, None)
+                trainer.forward_backward(batch.micro_batches[-1], batch.minibatches[0], None, is_last=True)
     return launches
 
 
