@@ -97,6 +97,10 @@ class VllmEngine:
                 raise UserError(f"--engine-args cannot set {name}: {why}. Remove it.")
         if self.gpu:
             workarounds.quiet_graph_capture()
+        else:
+            workarounds.use_gloo_for_tp()
+            if (tunable | extra)["enforce_eager"]:
+                torch.compiler.set_stance("force_eager")  # or vLLM would still take seconds to compile its sampler
         with workarounds.keeping_transformers_usable(architecture):
             self.engine: Any = LLMEngine.from_engine_args(EngineArgs(**fixed, **tunable | extra))
         # Requests go straight to the scheduler: vLLM's output processor would take half of a decode step's host time.
@@ -109,8 +113,6 @@ class VllmEngine:
             self.experts = {}
         if not self.gpu:
             self.engine.collective_rpc(workarounds.never_rewind_generators)
-            if plan.engine_tp > 1:
-                workarounds.unlink_shared_memory(ranks.engine_host)
         if not plan.trainers:
             stored = StoredWeights(weight_files(config.model))
             self.load(stored.whole(architecture, device=ranks.device, dtype=getattr(torch, plan.dtype)))
@@ -201,6 +203,7 @@ class VllmEngine:
         self.core.shutdown()
         del self.engine, self.core, self.experts
         cleanup_dist_env_and_memory()
+        torch.compiler.set_stance("default")
 
 
 def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:

@@ -26,8 +26,8 @@ ENGINES = [
 ]
 
 
-def findings(*command, **options):
-    output = run(*command, env={"TRITON_F32_DEFAULT": "ieee"}, **options)
+def findings(*command, gpu=False):
+    output = run(*command, **dict(gpu=True, env={"TRITON_F32_DEFAULT": "ieee"}) if gpu else {})
     return json.loads(output.partition("found:")[2].splitlines()[0])
 
 
@@ -58,6 +58,7 @@ def test_engine(models, engine, where, kind):
     assert len(found["whole_experts"]) == (2 if kind == "moe" else 0) and found["unfinished"] == 0
     if where == "cpu":
         assert found["not_repacked"] > 0.1, "vLLM no longer needs repack_weights"
+        assert found["compiled"] == 0, "on a CPU a job must not wait for a compiler"
 
 
 @vllm

@@ -7,12 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from math import ceil
-from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock, patch
 
 import torch
-import torch.distributed as dist
 from transformers import MODEL_MAPPING, PreTrainedConfig
 
 from nanogrpo.families import Shape, Weights, windows_of
@@ -44,12 +42,11 @@ def never_rewind_generators(worker: Any) -> None:
     runner._bookkeeping_sync = without_generators
 
 
-def unlink_shared_memory(engine_group: dist.ProcessGroup) -> None:
-    """Engine TP names its shared memory alike in every job, so a killed job's files would stop the next."""
-    dist.barrier(engine_group)
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        if "/dev/shm/" in line and "cpushm" in line:
-            Path(line[line.index("/dev/shm/") :]).unlink(missing_ok=True)
+def use_gloo_for_tp() -> None:
+    """vLLM's own all-reduce spins, and names its shared memory alike in every job: a killed job would stop the next."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def users_allocator_settings() -> str:

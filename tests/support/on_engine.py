@@ -161,6 +161,7 @@ if name == "vllm":
     found["whole_experts"] = list(engine.experts)
     found["runner"] = engine.engine.collective_rpc(lambda worker: type(worker.model_runner).__module__)[0]
     found["scheduler"] = type(engine.core.engine_core.scheduler).__name__
+found["compiled"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
 found["cudnn"] = torch.backends.cuda.cudnn_sdp_enabled()
 try:
     load(a, without="model.norm.weight")
