@@ -6,10 +6,7 @@ import importlib.util
 import json
 import random
 import re
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +14,7 @@ import torch
 
 from bench.models import RECIPE_HARDWARE, SHAPES, architecture
 from bench.trace import trace
+from launch import run
 from nanogrpo.config import Config, parse
 from nanogrpo.errors import UserError
 from nanogrpo.planning import planner as planning
@@ -172,10 +170,8 @@ def test_the_engine_sizes_on_offer_are_exactly_those_that_vllm_builds(tmp_path):
                 offered[-1].append(make_plan(config, model, named_hardware("H200", size), training=False).engine_tp)
             except UserError as error:
                 assert "Sizes that work" in str(error)
-    command = [sys.executable, Path(__file__).parents[1] / "support/vllm_sizes.py", *sorted(tmp_path.iterdir())]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert offered == json.loads(result.stdout.splitlines()[-1])
+    output = run("tests/support/vllm_sizes.py", *sorted(tmp_path.iterdir()))
+    assert offered == json.loads(output.partition("found:")[2].splitlines()[0])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import uuid
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,12 @@ import psutil
 ROOT = Path(__file__).parents[2]
 REWARDS = ROOT / "tests" / "support" / "rewards_for_tests.py"
 # These need nothing done before torch loads, so they can be forked from a process that has loaded it.
-FORKED = {"train.py", "rollout.py", "-m"}
-FORKED |= {f"tests/support/{name}.py" for name in ("many_jobs", "with_fault", "on_ranks", "on_engine", "sweep")}
+WITH_VLLM = {f"tests/support/{name}.py" for name in ("on_hybrid_engine", "in_plain_vllm", "vllm_sizes")}
+FORKED = {"train.py", "rollout.py", "-m", *WITH_VLLM}
+FORKED |= {f"tests/support/{name}.py" for name in ("many_jobs", "with_fault", "sweep")}
+FORKED |= {f"tests/support/on_{name}.py" for name in ("ranks", "cuda_ranks", "engine")}
+# These prepare a process and then run the script that follows them, which may be the one that forks.
+WRAPPERS = {"tests/support/on_stand_in.py", "--triton", "tests/support/on_v2_runner.py"}
 
 
 def task(models, kind="qwen3-tied", reward="varied", engine="transformers"):
@@ -107,20 +112,22 @@ class Job:
 
 
 @functools.cache
-def preloaded(with_vllm):
+def preloaded(wrappers, with_vllm):
     """It ends with its input, and so with this process."""
-    command = [sys.executable, "-u", "tests/support/preloaded.py", *["vllm"] * with_vllm]
+    command = [sys.executable, "-u", *wrappers, "tests/support/preloaded.py", *["vllm"] * with_vllm]
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     return subprocess.Popen(command, cwd=ROOT, env=environment_for(gpu=False), **pipes)
 
 
 def to_the_end(script, *args, timeout, ranks=None, **options):
     """A job's exit status and output. Any option of Job's, such as `env={}`, has it start as a user's does."""
-    if sys.platform != "linux" or script not in FORKED or options not in ({}, {"gpu": False}):
+    command = [str(part) for part in (script, *args)]
+    wrappers = tuple(takewhile(WRAPPERS.__contains__, command))
+    command = command[len(wrappers) :]
+    if sys.platform != "linux" or command[0] not in FORKED or options not in ({}, {"gpu": False}):
         with Job(script, *args, ranks=ranks, **options) as job:
             return job.wait(timeout), job.output
-    command = [script, *map(str, args)]
-    server = preloaded(with_vllm="vllm" in command)
+    server = preloaded(wrappers, with_vllm="vllm" in command or command[0] in WITH_VLLM)
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
         print(
             json.dumps(dict(command=command, ranks=ranks, log=log.name, timeout=timeout)), file=server.stdin, flush=True
@@ -141,7 +148,8 @@ def run_many(jobs, **options):
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump({name: list(map(str, command)) for name, command in jobs.items()}, file)
         file.flush()
-        output = run("tests/support/many_jobs.py", file.name, **options)
+        engine = ["vllm"] * any("vllm" in command for command in jobs.values())
+        output = run("tests/support/many_jobs.py", file.name, *engine, **options)
     return dict(part.split("\n", 1) for part in output.split("\n=== ")[1:])
 
 

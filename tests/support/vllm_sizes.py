@@ -37,4 +37,4 @@ def builds(config, size):
 if __name__ == "__main__":
     options = dict(skip_tokenizer_init=True, dtype="bfloat16", max_model_len=1024, enforce_eager=True)
     configs = [EngineArgs(folder, **options).create_engine_config() for folder in sys.argv[1:]]
-    print(json.dumps([[size for size in range(1, 9) if builds(config, size)] for config in configs]))
+    print("found:", json.dumps([[size for size in range(1, 9) if builds(config, size)] for config in configs]))

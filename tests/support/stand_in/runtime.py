@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.utils._device
 
-from .tensor import DEVICE
+from .tensor import own_device
 
 A100 = SimpleNamespace(name="NVIDIA A100-SXM4-80GB", total_memory=80 * 2**30, major=8, minor=0, multi_processor_count=2)
 
@@ -36,8 +36,6 @@ def replace():
     constants = {
         "is_available": True,
         "is_initialized": True,
-        "device_count": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        "current_device": DEVICE.index,
         "get_device_name": A100.name,
         "get_device_properties": A100,
         "get_device_capability": (A100.major, A100.minor),
@@ -50,6 +48,8 @@ def replace():
     ignored = ["_lazy_init", "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats"]
     for name, value in (constants | dict.fromkeys(ignored)).items():
         setattr(torch.cuda, name, _returning(value))
+    torch.cuda.device_count = lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    torch.cuda.current_device = lambda: own_device().index
     torch.cuda.Stream = torch.cuda.Event = Idle
     torch.cuda.device = DeviceContext
     torch.accelerator.current_stream = torch.cuda.current_stream

@@ -1,6 +1,7 @@
 """Tensors in host memory that answer `cuda`, and the rules that a GPU would hold them to."""
 
 import contextlib
+import functools
 import os
 import threading
 
@@ -11,10 +12,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .operators import CUDA_ONLY
 
 aten = torch.ops.aten
-DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 HOST = torch.device("cpu")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _libraries = []  # a library's kernels last as long as it does
+
+
+@functools.cache
+def own_device():
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+os.register_at_fork(after_in_child=own_device.cache_clear)  # preloaded.py forks the ranks
 
 
 class _Thread(threading.local):
@@ -63,19 +71,19 @@ class DeviceTensor(torch.Tensor):
     def data(self, other):
         """On a GPU this would move the tensor to the host, and the next operation on it would fail."""
         if not isinstance(other, DeviceTensor):
-            raise RuntimeError(f"Tensor.data got tensors on two devices, {DEVICE} and {other.device}")
+            raise RuntimeError(f"Tensor.data got tensors on two devices, {own_device()} and {other.device}")
         torch.Tensor.data.__set__(self, other)
 
     def tolist(self):
         return self.to(HOST).tolist()
 
     def new_tensor(self, data):
-        return torch.tensor(data, dtype=self.dtype, device=DEVICE)
+        return torch.tensor(data, dtype=self.dtype, device=own_device())
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         if operator is torch.ops.prim.device.default:
-            return HOST if _thread.computing else DEVICE
+            return HOST if _thread.computing else own_device()
         if any(kind is not cls for kind in types):
             return NotImplemented  # a DTensor goes first, and comes back with its local tensor
         if operator.overloadpacket.__name__ == "_wrap_tensor_autograd":
@@ -83,7 +91,7 @@ class DeviceTensor(torch.Tensor):
         kwargs = dict(kwargs or {})
         _check(operator, args, kwargs)
 
-        destination = kwargs.get("device") or DEVICE
+        destination = kwargs.get("device") or own_device()
         if operator is aten.copy_.default:
             destination = args[0].device
         if destination == HOST and operator.overloadpacket in (aten.copy_, aten._to_copy):
@@ -105,8 +113,8 @@ class DeviceTensor(torch.Tensor):
 def _check(operator, args, kwargs):
     if "_for_cpu" in operator.name():
         raise NotImplementedError(f"{operator} does not exist for CUDA")
-    if (kwargs.get("device") or DEVICE).index not in (None, DEVICE.index):
-        raise RuntimeError(f"{operator} asks for {kwargs['device']}, but this rank has {DEVICE}")
+    if (kwargs.get("device") or own_device()).index not in (None, own_device().index):
+        raise RuntimeError(f"{operator} asks for {kwargs['device']}, but this rank has {own_device()}")
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if operator.namespace == "c10d" and not all(tensor.is_contiguous() for tensor in tensors):
         raise RuntimeError(f"{operator}: NCCL takes only contiguous tensors")
@@ -117,7 +125,7 @@ def _check(operator, args, kwargs):
         is_written = operator._schema.is_mutable and tensor is args[0]
         is_scalar = tensor.ndim == 0 and not is_written  # CUDA takes those from the host, and indices too
         if not (isinstance(tensor, DeviceTensor) or is_scalar or any(tensor is index for index in indices)):
-            raise RuntimeError(f"{operator} got tensors on two devices, {DEVICE} and {tensor.device}")
+            raise RuntimeError(f"{operator} got tensors on two devices, {own_device()} and {tensor.device}")
 
 
 def register_factories():
