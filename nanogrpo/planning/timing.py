@@ -212,6 +212,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     tokens = trained_tokens * sampled_for_each_trained(config)
     context = mean_context(config)
     staleness = config.max_staleness
+    prefill_again = costs.prefill(np.array(context)) if staleness else 0  # of a sample that a lender hands back
     rollout_engines = plan.rollout_gpus / plan.engine_tp
     lenders = plan.trainers / plan.engine_tp if config.lend else 0
     away = training + (costs.sync if plan.rollout_gpus else 0)  # from generating, on a trainer
@@ -226,9 +227,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     def generated(step: float, running: float) -> float:
         """In a step, with this many samples under way. What lenders hand back must be computed again."""
         each = running / (rollout_engines + lenders)
-        again = (
-            min(each, room(plan, plan.lender_kv_tokens, context)) * costs.prefill(np.array(context)) if staleness else 0
-        )
+        again = min(each, room(plan, plan.lender_kv_tokens, context)) * prefill_again
         lending = max(0, step - away - again) if lenders else 0
         alone = max(0, step - costs.sync - lending - (0 if staleness else training))
         on_rollout = lending * speed(each, plan.rollout_kv_tokens)
