@@ -277,12 +277,24 @@ def _verify(given: Any, target: Any) -> bool:
     names = [{str(symbol) for symbol in side.free_symbols} for side in (given, target)]
     if {name.lower() for name in names[0] - names[1]} & {name.lower() for name in names[1] - names[0]}:
         return False  # it would take r for R
+    given = _with_calls_as_symbols(given)
+    target = _with_calls_as_symbols(target)
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it would print every answer that times out
     with warnings.catch_warnings(action="ignore"):
         is_equal = verify(
             target, given, numeric_precision=100, allow_set_relation_comp=True, timeout_seconds=_seconds()
         )
         return bool(is_equal) and _agree_in_size(given, target)
+
+
+def _with_calls_as_symbols(value: Any) -> Any:
+    """math-verify would take f(2) = 3 for f(1) = 3."""
+    from sympy import Symbol, evaluate, sstr
+    from sympy.core.function import AppliedUndef
+
+    calls = [call for call in value.atoms(AppliedUndef) if not call.free_symbols]
+    with evaluate(False):  # no time limit holds here, so nothing may be worked out
+        return value.xreplace({call: Symbol(sstr(call, order="none")) for call in calls})
 
 
 def _is_lone_equation(one: Any, other: Any) -> bool:
