@@ -12,7 +12,7 @@ import tiny
 from nanogrpo.config import Config
 from nanogrpo.layout import build_ranks, share
 from nanogrpo.packing import split
-from nanogrpo.policy.kernels import choose_kernels
+from nanogrpo.policy.kernels import Kernels, candidates, choose_kernels
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.train import build_trainer
 
@@ -24,13 +24,20 @@ GROUPS = {}
 KERNELS = {}  # choosing them takes longer than a tiny model's step
 
 
+def fastest_kernels(architecture, device, dtype):
+    """Without the trial, which would hide a kernel that fails behind one that does not."""
+    return Kernels(**{kind: offered[0] for kind, offered in candidates(architecture, device, dtype).items()})
+
+
 def trainer_for(folder, plan, ranks, kernels=None, **settings):
     config = replace(BASE, model=str(folder), **settings)
 
-    def chosen_once(architecture, *args, **options):
-        key = architecture.to_json_string(), *args
+    def chosen_once(architecture, device, dtype, *args, **options):
+        if device.type == "cpu":
+            return fastest_kernels(architecture, device, dtype)
+        key = architecture.to_json_string(), device, dtype, *args
         if key not in KERNELS:
-            KERNELS[key] = choose_kernels(architecture, *args)
+            KERNELS[key] = choose_kernels(architecture, device, dtype, *args)
         return KERNELS[key]
 
     with patch("nanogrpo.train.choose_kernels", (lambda *_, **__: kernels) if kernels else chosen_once):

@@ -23,9 +23,7 @@ SHARED_PROMPT = [(13, (1, 3, 2, 1))]  # few tokens, since the interpreter runs a
 
 
 def fastest_kernels(architecture, device, dtype):
-    """Without the trial, which would hide a kernel that fails behind one that does not."""
-    candidates = kernels.candidates(architecture, device, getattr(torch, dtype))
-    chosen = kernels.Kernels(**{kind: offered[0] for kind, offered in candidates.items()})
+    chosen = compare.fastest_kernels(architecture, device, getattr(torch, dtype))
     return chosen if dtype == "bfloat16" else replace(chosen, attention=flash.PlainAttention())
 
 
