@@ -76,7 +76,8 @@ def test_a_trainer_has_its_first_micro_batch_before_the_rest_is_sent_and_hears_o
     post, pieces = Post(1), in_pieces(replica)
     for piece in pieces:
         post.outboxes[0].put(piece)
-    assert [len(post.get(0)) for _ in range(7)] == [2, 1, 1, 1, 1, 1, 1]  # the outline travels with the first
+    for count in 2, 1, 1, 1, 1, 1, 1:  # the outline travels with the first
+        assert len(post.get(0)) == count
 
     link = Link(post.serve(None), 0, stall_timeout=60, owns_process=False)
     for piece in [*pieces, *pieces[:2]]:  # a whole batch, and the start of the next
