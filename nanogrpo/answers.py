@@ -293,6 +293,8 @@ def _with_calls_as_symbols(value: Any) -> Any:
     from sympy.core.function import AppliedUndef
 
     calls = [call for call in value.atoms(AppliedUndef) if not call.free_symbols]
+    if not calls:
+        return value  # `evaluate` would empty SymPy's cache
     with evaluate(False):  # no time limit holds here, so nothing may be worked out
         return value.xreplace({call: Symbol(sstr(call, order="none")) for call in calls})
 
