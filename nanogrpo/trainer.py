@@ -52,14 +52,15 @@ class Trainer:
 
         # The first minibatch meets the weights of the step's start. The others need their log-probs from now.
         first, *others = batch.minibatches
-        micro_batches, ahead = tee(batch.micro_batches)
+        micro_batches, ahead = tee(batch.micro_batches)  # they arrive once, and the others' are read twice
         old_logprobs: list[Tensor | None] = [None] * first.size
-        for micro in islice(ahead, first.size, None) if others else ():
-            if not keep_going(0, batch.size):
-                self.policy.drop_gathered_weights()
-                return None
-            with torch.no_grad():
-                old_logprobs.append(self.policy(self.pack(micro), self.config.temperature, self.own_routes)[0])
+        if others:
+            for micro in islice(ahead, first.size, None):
+                if not keep_going(0, batch.size):
+                    self.policy.drop_gathered_weights()
+                    return None
+                with torch.no_grad():
+                    old_logprobs.append(self.policy(self.pack(micro), self.config.temperature, self.own_routes)[0])
 
         norms: list[float] = []
         done = 0
