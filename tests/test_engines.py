@@ -1,6 +1,5 @@
 """Both engines against transformers' own forward, and the sampler against an engine that answers a step late."""
 
-import json
 import types
 from collections import deque
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import tiny
-from launch import lines, run, task
+from launch import found_in, lines, run, task
 from nanogrpo.layout import build_ranks
 from nanogrpo.queues import Generate, Stop, Train, Wake
 from nanogrpo.sample import Decoding, Sample
@@ -27,8 +26,8 @@ ENGINES = [
 
 
 def findings(*command, gpu=False):
-    output = run(*command, **dict(gpu=True, env={"TRITON_F32_DEFAULT": "ieee"}) if gpu else {})
-    return json.loads(output.partition("found:")[2].splitlines()[0])
+    options = dict(gpu=True, env={"TRITON_F32_DEFAULT": "ieee"}) if gpu else {}
+    return found_in(run(*command, **options))
 
 
 def check_any_engine(found):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import json
 import random
 import re
 from dataclasses import replace
@@ -14,7 +13,7 @@ import torch
 
 from bench.models import RECIPE_HARDWARE, SHAPES, architecture
 from bench.trace import trace
-from launch import run
+from launch import found_in, run
 from nanogrpo.config import Config, parse
 from nanogrpo.errors import UserError
 from nanogrpo.planning import planner as planning
@@ -171,7 +170,7 @@ def test_the_engine_sizes_on_offer_are_exactly_those_that_vllm_builds(tmp_path):
             except UserError as error:
                 assert "Sizes that work" in str(error)
     output = run("tests/support/vllm_sizes.py", *sorted(tmp_path.iterdir()))
-    assert offered == json.loads(output.partition("found:")[2].splitlines()[0])
+    assert offered == found_in(output)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import compare
 import tiny
 from bench.models import architecture
-from launch import ROOT, lines, run, run_many, task
+from launch import ROOT, found_in, lines, run, run_many, task
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.export import export
@@ -55,7 +55,7 @@ def test_flas_kernels_give_transformers_gradients(tmp_path):
     folder = tiny.save_hybrid(
         tmp_path, linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=1, linear_num_value_heads=2
     )
-    found = json.loads(run("tests/support/on_fla.py", folder).partition("found:")[2].splitlines()[0])
+    found = found_in(run("tests/support/on_fla.py", folder))
     assert max(found["errors"].values()) < 1e-5 and found["shares"], found
 
 
@@ -128,9 +128,7 @@ def test_it_resumes_exactly_and_a_checkpoint_alone_gives_the_whole_model(models,
 
 @pytest.mark.vllm
 def test_vllm_computes_a_groups_prompt_once_and_goes_on_after_a_hand_back(models, tmp_path):
-    found = json.loads(
-        run("tests/support/on_hybrid_engine.py", models / "qwen3.5").partition("found:")[2].splitlines()[0]
-    )
+    found = found_in(run("tests/support/on_hybrid_engine.py", models / "qwen3.5"))
     assert max(found["gaps"].values()) < 0.05 < 0.5 < found["to other weights"], found
     assert found["cached"] == [0, 96, 96, 96] and found["block"] == found["planned block"]
 

@@ -1,18 +1,17 @@
 """The loop of a person who edits the project: run, change something, look closer, run again."""
 
-import json
 import shutil
 from statistics import mean
 
 import pytest
 
-from launch import REWARDS, ROOT, lines, run, task
+from launch import REWARDS, ROOT, found_in, lines, run, task
 
 
 @pytest.mark.quick
 def test_train_raises_or_returns_in_one_process_and_the_reward_rises(models, tmp_path):
     output = run("tests/support/sweep.py", models, tmp_path, "transformers")
-    found = json.loads(output.partition("found:")[2].splitlines()[0])
+    found = found_in(output)
     data_error, loss_error = found["raised"]
     assert "UserError" in data_error and "missing.jsonl" in data_error and "ZeroDivisionError" in loss_error
     assert found["left"] == [] and found["has Ctrl-C"] and "is finished, at step 10" in output

@@ -16,8 +16,8 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 REWARDS = ROOT / "tests" / "support" / "rewards_for_tests.py"
-# These need nothing done before torch loads, so they can be forked from a process that has loaded it.
 WITH_VLLM = {f"tests/support/{name}.py" for name in ("on_hybrid_engine", "in_plain_vllm", "vllm_sizes")}
+# These need nothing done before torch loads, so they can be forked from a process that has loaded it.
 FORKED = {"train.py", "rollout.py", "-m", *WITH_VLLM}
 FORKED |= {f"tests/support/{name}.py" for name in ("many_jobs", "with_fault", "sweep")}
 FORKED |= {f"tests/support/on_{name}.py" for name in ("ranks", "cuda_ranks", "engine")}
@@ -148,7 +148,7 @@ def run_many(jobs, **options):
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump({name: list(map(str, command)) for name, command in jobs.items()}, file)
         file.flush()
-        engine = ["vllm"] * any("vllm" in command for command in jobs.values())
+        engine = ["vllm"] * any("vllm" in command for command in jobs.values())  # so that it is preloaded
         output = run("tests/support/many_jobs.py", file.name, *engine, **options)
     return dict(part.split("\n", 1) for part in output.split("\n=== ")[1:])
 
@@ -158,6 +158,11 @@ def refused(script, *args, **options):
     status, output = to_the_end(script, *args, timeout=300, **options)
     assert status != 0 and len(error_lines(output)) == 1, output
     return error_lines(output)[0]
+
+
+def found_in(output):
+    """What a script of tests/support printed as JSON, after "found:"."""
+    return json.loads(output.partition("found:")[2].splitlines()[0])
 
 
 def lines(path):
