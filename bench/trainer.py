@@ -3,9 +3,11 @@
     python -m bench.trainer
 
 On a GPU the model is Qwen3-0.6B with random weights; on a CPU a small one of the same family. The plain loop has the
-usual options on: gradient checkpointing, Liger's fused head, fused AdamW, and on a GPU Liger's layers under autocast.
+usual options on: the trainer's own head, fused AdamW, and on a GPU Liger's layers under autocast. It recomputes its
+layers only if it runs out of memory without that.
 """
 
+import contextlib
 import json
 import resource
 import tempfile
@@ -36,7 +38,7 @@ STEPS = 3  # the first warms up
 SHARES = (1, 0.75, 0.5, 0.25, 0.25, 0.125, 0.125, 0.0625) if GPU else (1, 0.25)  # each sample's part of the length
 
 
-def plain(folder: Path) -> tuple[float, float]:
+def plain(folder: Path, recompute: bool) -> tuple[float, float]:
     """Seconds for the steps after the first, and peak GiB."""
     device, dtype = (torch.device("cuda"), torch.bfloat16) if GPU else (torch.device("cpu"), torch.float32)
     if GPU:
@@ -44,7 +46,8 @@ def plain(folder: Path) -> tuple[float, float]:
 
         apply_liger_kernel_to_qwen3()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).train()
-    model.gradient_checkpointing_enable()
+    if recompute:
+        model.gradient_checkpointing_enable()
     head = choose_kernels(model.config, device, dtype).head
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     samples = [json.loads(line) for line in (folder / "rollouts.jsonl").read_text().splitlines()]
@@ -68,8 +71,10 @@ def plain(folder: Path) -> tuple[float, float]:
 
 def main(lengths: tuple[int, ...] = (4096, 16384, 32768), plain_alone: Path | None = None) -> None:
     if plain_alone:
-        print(*plain(plain_alone))
-        return
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return print(*plain(plain_alone, recompute=False))
+        torch.cuda.reset_peak_memory_stats()
+        return print(*plain(plain_alone, recompute=True))
     config = architecture("Qwen/Qwen3-0.6B", **{} if GPU else SMALL)
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}: tokens a second, with peak GiB\n")
     print("| longest sample | transformers | nanogrpo | ratio |\n|---|---|---|---|")

@@ -19,7 +19,6 @@ from nanogrpo.families import linear_layers, quirks_of
 from nanogrpo.policy import flash
 from nanogrpo.policy.flash import Merge, PlainMerge, Selection
 from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
-from nanogrpo.policy.liger_cache import keep_compiled_head
 from nanogrpo.policy.linear_attention import fla_delta_rule, plain_delta_rule
 from nanogrpo.policy.trial import Results, Trial
 
@@ -111,15 +110,10 @@ def liger_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: flo
     if liger._resolve_implementation(hidden.device, hidden.dtype) is liger._FusedLinearPPOFallbackFunction:
         # What Liger runs where it has no kernel divides by the temperature in bf16.
         return (triton_head if hidden.is_cuda else chunked_head)(hidden, weight, targets, temperature)
-    keep_compiled_head()
-    tokens = len(targets)
-    if tokens < 1024:  # on an H100 each smaller size would compile a backward of its own, in mid-run
-        hidden = F.pad(hidden, (0, 0, 0, 1024 - tokens))
-        targets = F.pad(targets, (0, 1024 - tokens))
     nll, entropy = liger.LigerFusedLinearScaledCrossEntropyFunction.apply(
         hidden, weight, targets, temperature, return_entropy=True, accum_dtype=torch.float32
     )
-    return -nll[:tokens], entropy[:tokens]
+    return -nll, entropy
 
 
 def plain_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -221,8 +215,7 @@ def candidates(
             (plain_grouped, True),
         ],
         "head": [
-            # On Hopper it computes its weight's gradient even if that is frozen.
-            (liger_head, generation in ((10,) if frozen else (9, 10)) and dtype == torch.bfloat16),
+            (liger_head, generation == 10 and dtype == torch.bfloat16),  # on an H100 it is slower: see bench/kernels.py
             (triton_head, on_gpu),
             (chunked_head, True),
             (plain_head, True),
