@@ -122,7 +122,7 @@ def grpo(job: Job) -> None:
         # 5. Send the new weights to the engines, which take them between two tokens (sync.py).
         step = batch.step
         send_weights({**metrics, "peak_memory_gib": meter.peak_gib()})
-        if config.saves_at(step):
+        if saver.is_due(step):
             saver.save(step)
 
     if config.save_every:

@@ -1,6 +1,6 @@
 """Checkpoints, at any layout. Each trainer writes its tensors, and the coordinator commits the folder.
 
-torch.distributed.checkpoint writes them as safetensors: its own format has a pickle, which a resume would run.
+The files are safetensors that torch.distributed.checkpoint reads. Its own format has a pickle, which a resume would run.
 """
 
 import json
@@ -8,25 +8,30 @@ import os
 import re
 import shutil
 import threading
+import time
 import zlib
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.layout import share
 from nanogrpo.policy.pretrained import COMMITS, weight_files
 from nanogrpo.queues import Link, Saved
 from nanogrpo.trainer import Trainer
 
 FORMAT_VERSION = 1
 LORA_FORMAT_VERSION = 2  # such a checkpoint lacks the base, so a release that knows no LoRA must refuse it
-SHARD_FILE_BYTES = 2**30  # of a rank's share; the writer holds a file in memory
+SHARD_FILE_BYTES = 2**30  # about the size of each of a rank's files
 
 
 @dataclass(frozen=True)
@@ -136,24 +141,75 @@ def restore(trainer: Trainer, out: Path, step: int) -> None:
         adam["step"].copy_(state["adam.step"][0])
 
 
+class Part(NamedTuple):
+    """A trainer's part of a tensor, on the host."""
+
+    values: Tensor
+    offsets: tuple[int, ...]  # of its first element in the whole
+
+
+def own_parts(state: dict[str, Tensor], rank: int) -> dict[str, Part]:
+    """Copies of what this trainer is to write. Of the ranks that hold the same part, the first writes it."""
+    parts = {}
+    for name, tensor in state.items():
+        offsets = (0,) * tensor.ndim
+        is_first = rank == 0
+        if isinstance(tensor, DTensor):
+            mesh = tensor.device_mesh
+            _, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, tensor.placements)
+            replicated = [dim for dim, placement in enumerate(tensor.placements) if placement.is_replicate()]
+            is_first = all(mesh.get_local_rank(dim) == 0 for dim in replicated)
+            tensor = tensor.to_local()
+        if is_first and tensor.numel():
+            parts[name] = Part(tensor.to("cpu", copy=True).contiguous(), offsets)
+    return parts
+
+
+def write_parts(parts: dict[str, Part], folder: Path, rank: int) -> list[Path]:
+    """Torch's own writer gives the same files, but holds the GIL, and so would stop the training thread."""
+    files: dict[int, list[str]] = defaultdict(list)
+    total = 0
+    for name, part in parts.items():
+        files[total // SHARD_FILE_BYTES].append(name)
+        total += part.values.nbytes
+    paths = []
+    for number, names in enumerate(files.values(), start=1):
+        paths.append(folder / f"shard-{rank + 1:05d}-model-{number:05d}-of-{len(files):05d}.safetensors")
+        sharding = json.dumps({name: {"saved_offsets": parts[name].offsets} for name in names})
+        metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": sharding}
+        save_file({name: parts[name].values for name in names}, paths[-1], metadata)
+    return paths
+
+
 class Saver:
-    """Copies the state to the host, and writes it while training goes on."""
+    """Copies the state to the host, and writes it while training goes on. All trainers call its methods together."""
 
     def __init__(self, trainer: Trainer, out: Path, step: int, link: Link, small_files: dict[str, bytes]) -> None:
         self.small_files = small_files
         self.trainer = trainer
+        self.group = trainer.ranks.trainers_host
         self.out = out
         self.saved_step = step
+        self.saved_at = time.monotonic()
         self.link = link
         self.writing: threading.Thread | None = None
+
+    def is_due(self, step: int) -> bool:
+        """By the steps, or by rank 0's clock."""
+        config = self.trainer.config
+        if not config.save_every:
+            return False
+        minutes = (time.monotonic() - self.saved_at) / 60
+        return step % config.save_every == 0 or share(0 < config.save_minutes <= minutes, self.group)
 
     def save(self, step: int) -> None:
         if step != self.saved_step:
             self.wait()
-            dist.barrier(self.trainer.ranks.trainers_host)  # so that no rank waits out a slow disk inside NCCL
+            dist.barrier(self.group)  # so that no rank waits out a slow disk inside NCCL
             self.saved_step = step
-            copies = {name: tensor.to("cpu", copy=True) for name, tensor in state_of(self.trainer).items()}
-            self.writing = threading.Thread(target=self._write, args=(step, copies), daemon=True)
+            self.saved_at = time.monotonic()
+            parts = own_parts(state_of(self.trainer), self.group.rank())
+            self.writing = threading.Thread(target=self._write, args=(step, parts), daemon=True)
             self.writing.start()
 
     def wait(self) -> None:
@@ -161,32 +217,22 @@ class Saver:
         if self.writing:
             self.writing.join()
 
-    def _write(self, step: int, state: dict[str, Tensor]) -> None:
+    def _write(self, step: int, parts: dict[str, Part]) -> None:
         folder = checkpoint_folder(self.out, step, partial=True)
-        group = self.trainer.ranks.saving_host
-        files = {}
-        total = 0
-        for name, tensor in state.items():
-            files[name] = 1 + total // SHARD_FILE_BYTES
-            total += tensor.numel() * tensor.element_size() // group.size()
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-            writer.per_thread_copy_ahead = 0  # or it takes a stream on this thread's device, which is GPU 0
-            dcp.save(state, storage_writer=writer, process_group=group)
-            mine = list(folder.glob(f"shard-{group.rank() + 1:05d}-*"))
-            if group.rank() == 0:  # with these, a model can be exported from the checkpoint alone
+            mine = write_parts(parts, folder, self.group.rank())
+            if self.group.rank() == 0:  # with these, a model can be exported from the checkpoint alone
                 for name, content in self.small_files.items():
                     (folder / name).write_bytes(content)
                     mine.append(folder / name)
             for path in mine:
                 flush(path)
             self.link.send(Saved(step, {path.name: checksum(path) for path in mine}))
-        except (Exception, dcp.CheckpointException) as error:
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        except Exception as error:
             shutil.rmtree(folder, ignore_errors=True)
             self.link.fail(
-                f"cannot write the checkpoint {folder}: {cause}. "
+                f"cannot write the checkpoint {folder}: {error}. "
                 "Earlier ones are whole: make room, and run the same command."
             )
 
@@ -203,16 +249,17 @@ class Commits:
         self.parts: dict[int, list[dict[str, int]]] = defaultdict(list)  # checksums, by step and then by trainer
 
     def trained(self, step: int, cursor: int, metrics: dict[str, Any]) -> None:
-        """The newest step may always be saved, since the run may stop there."""
-        self.steps = {old: value for old, value in self.steps.items() if self.config.saves_at(old)}
-        self.steps[step] = cursor, dict(metrics)
+        """Any step may be saved: by the clock, or because the run stops there."""
+        if self.config.save_every:
+            self.steps[step] = cursor, dict(metrics)
 
     def saved(self, step: int, checksums: dict[str, int]) -> Manifest | None:
         """Returns the checkpoint's manifest if this was its last part."""
         self.parts[step].append(checksums)
         if len(self.parts[step]) < self.trainers:
             return None
-        cursor, metrics = self.steps.pop(step)
+        cursor, metrics = self.steps[step]
+        self.steps = {later: value for later, value in self.steps.items() if later > step}
         files = {name: value for part in self.parts.pop(step) for name, value in part.items()}
         if not self.config.lora_rank:
             return Manifest(step, cursor, metrics, files)

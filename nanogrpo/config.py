@@ -239,6 +239,8 @@ class Run:
     """Start over, and keep the old run beside the new."""
     save_every: int = 20
     """Steps between checkpoints, with one more at the end; 0 is never."""
+    save_minutes: float = 30.0
+    """Also save after the first step that ends this long after the last checkpoint; 0 goes by steps alone."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints stay."""
     save_rollouts: bool = False
@@ -322,9 +324,6 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     @property
     def given_pass_reward(self) -> float | None:
         return self.pass_reward if "pass_reward" in self.given else None
-
-    def saves_at(self, step: int) -> bool:
-        return self.save_every > 0 and step % self.save_every == 0
 
     @property
     def training_top_k(self) -> int:

@@ -93,7 +93,6 @@ class Ranks:
     experts: DeviceMesh  # (fsdp, ep): how its experts are cut
     receivers: dist.ProcessGroup  # rank 0 and the rollout ranks, for weight sync
     trainers_host: dist.ProcessGroup
-    saving_host: dist.ProcessGroup  # used from the checkpoint thread alone
     engine_host: dist.ProcessGroup  # the ranks of this rank's engine
     # Second groups of the ranks of dense["fsdp"] and of `trainers`, in which FSDP can move vectors apart from matrices.
     layer_vectors: dist.ProcessGroup
@@ -124,7 +123,6 @@ def build_ranks(plan: Plan, device: torch.device) -> Ranks:
         experts=mesh(fsdp=-1, ep=plan.ep),
         receivers=dist.new_group([0, *range(len(trainers), plan.gpus)]),
         trainers_host=host_group(trainers),
-        saving_host=host_group(trainers),
         engine_host=engines[dist.get_rank() // plan.engine_tp],
         layer_vectors=vectors[dist.get_rank() % plan.tp],
         root_vectors=dist.new_group(trainers) if plan.tp > 1 else vectors[0],

@@ -174,3 +174,14 @@ def test_a_run_of_format_version_1_still_resumes(tmp_path):
     assert lines(out / "metrics.jsonl")[:2] == lines(FIXTURE / "run/metrics.jsonl")
     got, wanted = load_file(out / "model/model.safetensors"), load_file(FIXTURE / "after-step-3.safetensors")
     assert max((got[name] - wanted[name]).abs().max() for name in wanted) < 1e-5
+
+
+def test_the_clock_saves_between_the_steps_that_are_due(models, tmp_path):
+    flags = *task(models), "--max-new-tokens", 4, "--steps", 3, "--keep-checkpoints", 9, "--rollout-gpus", 0
+    for minutes, steps in (1e-9, [1, 2, 3]), (30, [3]), (0, [3]):
+        out = tmp_path / str(minutes)
+        run("train.py", *flags, "--save-minutes", minutes, "--out", out, ranks=2)
+        manifests = [json.loads(path.read_text()) for path in sorted(out.glob("checkpoints/*/checkpoint.json"))]
+        assert [(one["step"], one["cursor"], one["metrics"]["step"]) for one in manifests] == [
+            (step, 4 * step, step) for step in steps
+        ]
