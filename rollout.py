@@ -22,6 +22,7 @@ from nanogrpo.runtime.engine_transformers import TransformersEngine
 from nanogrpo.runtime.job import Job, run_job
 from nanogrpo.sampler import Engine, Sampler, StopStrings
 from nanogrpo.sync import WeightSync
+from nanogrpo.trainer import Trainer
 
 
 def build_engine(job: Job) -> Engine | None:
@@ -34,10 +35,11 @@ def build_engine(job: Job) -> Engine | None:
     return engine
 
 
-def build_sampler(job: Job, engine: Engine | None, sync: WeightSync) -> Sampler:
+def build_sampler(job: Job, engine: Engine | None, sync: WeightSync, trainer: Trainer | None = None) -> Sampler:
     config = job.config
     stops = StopStrings(config.stop, load_tokenizer(replace(config, chat_template=None))) if config.stop else None
-    return Sampler(engine, sync.current, job.link, job.ranks, config.seed, job.eos_ids, stops)
+    logprobs = trainer.logprobs if trainer else None
+    return Sampler(engine, sync.current, job.link, job.ranks, config.seed, job.eos_ids, stops, logprobs)
 
 
 def generate(job: Job) -> None:

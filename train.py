@@ -97,7 +97,7 @@ def grpo(job: Job) -> None:
         restore(trainer, job.out, step)
     saver = Saver(trainer, job.out, step, job.link, small_files)
     sync = WeightSync(trainer.policy, job.architecture, plan, ranks)
-    sampler = build_sampler(job, engine, sync)
+    sampler = build_sampler(job, engine, sync, trainer)
 
     def send_weights(metrics: dict[str, float] | None) -> None:
         job.tell(Trained(metrics))  # the coordinator has the rollout ranks listen

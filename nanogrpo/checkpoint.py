@@ -1,6 +1,6 @@
 """Checkpoints, at any layout. Each trainer writes its tensors, and the coordinator commits the folder.
 
-The files are safetensors that torch.distributed.checkpoint reads. Its own format has a pickle, which a resume would run.
+The files are safetensors that torch.distributed.checkpoint reads. Its own format has a pickle, which a resume runs.
 """
 
 import json

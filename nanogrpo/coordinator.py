@@ -13,9 +13,22 @@ from typing import Any, Protocol
 from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import Commits
+from nanogrpo.engine_check import EngineCheck
 from nanogrpo.errors import UserError
 from nanogrpo.packing import split
-from nanogrpo.queues import Abandoned, Note, Phase, Progress, Saved, Signalled, Train, Trained, Training, in_pieces
+from nanogrpo.queues import (
+    Abandoned,
+    Checked,
+    Note,
+    Phase,
+    Progress,
+    Saved,
+    Signalled,
+    Train,
+    Trained,
+    Training,
+    in_pieces,
+)
 from nanogrpo.sample import Group, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
@@ -44,6 +57,7 @@ class MonitorPart(Protocol):
     def generated(self, report: Progress, kv_tokens: int) -> None: ...
     def scored(self, group: Group, id: int, score: Score) -> None: ...
     def trained(self, stats: dict[str, float] | None, at: float) -> dict[str, Any]: ...
+    def checked(self, gaps: dict[int, float]) -> None: ...
     def after_logs(self, commit: Callable[[], None]) -> None: ...
     def watch(self, any_rank_waits: bool) -> None: ...
 
@@ -62,6 +76,7 @@ class SupervisorPart(Protocol):
 @dataclass
 class Coordinator:
     scheduler: Scheduler
+    engine_check: EngineCheck
     environment: EnvironmentPart
     monitor: MonitorPart
     supervisor: SupervisorPart
@@ -78,7 +93,7 @@ class Coordinator:
             if (self.signal_number or self.monitor.gave_up) and not self.scheduler.stopping:
                 self.scheduler.stop()
                 self.supervisor.stop()  # the trainers give up their step, save and leave
-            commands = self.scheduler.decide()
+            commands = self.engine_check.take_commands() if self.engine_check.is_open else self.scheduler.decide()
             for rank, command in commands:
                 self.supervisor.send(rank, command)
             if any(isinstance(command, Train) for _, command in commands):
@@ -97,10 +112,11 @@ class Coordinator:
         """`key` is the rank that sent the event, or the sample that the environment's event is for."""
         scheduler = self.scheduler
         match event:
-            case Progress(finished):
+            case Progress():
+                self.engine_check.take_own_samples(key, event)
                 scheduler.progress(key, event)
                 self.monitor.generated(event, scheduler.engines[key].kv_tokens)
-                for sample in finished:
+                for sample in event.finished:
                     if self.environment.take_turn(sample, scheduler.unscored[sample.id]):
                         scheduler.pause(sample.id, key)
                     else:
@@ -116,6 +132,9 @@ class Coordinator:
             case Trained(stats):
                 scheduler.trained()
                 self.commits.trained(scheduler.version, scheduler.cursor, self.monitor.trained(stats, at))
+                self.engine_check.start_if_due()
+            case Checked(logprobs):
+                self.monitor.checked(self.engine_check.finish(logprobs))
             case Abandoned():
                 scheduler.abandoned()
             case Saved(step, checksums):

@@ -15,6 +15,8 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.managers import BaseManager
 from typing import Any, NoReturn
 
+from numpy.typing import NDArray
+
 from nanogrpo.errors import UserError, leave, say_error
 from nanogrpo.sample import MicroBatch, ReplicaBatch, Sample
 
@@ -42,11 +44,18 @@ class Train:
 
 
 @dataclass
+class Check:
+    """To trainers: put your engines to sleep, and answer with `Checked`. See engine_check.py."""
+
+    samples: list[Sample]
+
+
+@dataclass
 class Stop:
     finished: bool  # False after a signal
 
 
-Command = Generate | Load | Wake | Train | Stop
+Command = Generate | Load | Wake | Train | Check | Stop
 
 # From the coordinator to every rank.
 
@@ -98,6 +107,11 @@ class Trained:
     """The trainers are about to broadcast new weights."""
 
     stats: dict[str, float] | None  # None for the weights that the run starts from
+
+
+@dataclass
+class Checked:
+    logprobs: NDArray  # the trainers' own, for the tokens of a Check's samples end to end
 
 
 @dataclass

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
-from nanogrpo.queues import Command, Generate, Link, Load, Progress, Stop, Train, Wake
+from nanogrpo.queues import Check, Checked, Command, Generate, Link, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import ReplicaBatch, Sample
 
 
@@ -96,6 +96,7 @@ class Sampler:
         seed: int,
         eos_ids: list[int],
         stops: StopStrings | None,
+        trainers_logprobs: Callable[[list[Sample]], NDArray] | None = None,
     ) -> None:
         self.engine = engine
         self.weights = weights
@@ -104,6 +105,7 @@ class Sampler:
         self.seed = seed
         self.eos_ids = eos_ids
         self.stops = stops
+        self.trainers_logprobs = trainers_logprobs
         self.leads = ranks.engine_host.rank() == 0
         self.commands: deque[Command] = deque()
         self.running: dict[int, Running] = {}
@@ -132,6 +134,13 @@ class Sampler:
                     self.hand_back()
                     self.link.enter("training")
                     return self.link.receive_batch()
+                case Check(samples):
+                    assert self.trainers_logprobs
+                    self.hand_back()
+                    self.link.enter("checking")
+                    checked = Checked(self.trainers_logprobs(samples))
+                    if self.ranks.rank == 0:
+                        self.link.send(checked)
                 case Stop(finished):
                     self.finished = finished
                     self.hand_back()

@@ -203,8 +203,10 @@ class Scheduler:
         if not self.training and not self.stopped and (finished or self.stopping):
             self.stopping = self.stopped = True
             self.outbox += [(rank, Stop(finished)) for rank in self.engines]
-        commands = self.outbox
-        self.outbox = []
+        return self.take_commands()
+
+    def take_commands(self) -> list[tuple[int, Command]]:
+        commands, self.outbox = self.outbox, []
         return commands
 
     @property

@@ -9,7 +9,7 @@ from itertools import islice, tee
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -18,7 +18,7 @@ from nanogrpo.config import Config
 from nanogrpo.layout import Plan
 from nanogrpo.model import Policy
 from nanogrpo.packing import PackedRow, named_arrays, pack
-from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch
+from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch, Sample
 
 KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
 Frozen = Callable[..., tuple[Tensor, Tensor]]  # a model that does not learn, called as a Policy is
@@ -74,6 +74,15 @@ class Trainer:
                 done += 1
             norms.append(self.update())
         return {"lr": lr, "flops": self.flops, **self.metrics(norms)}
+
+    @torch.no_grad()
+    def logprobs(self, samples: list[Sample]) -> NDArray:
+        """Of a few short samples, end to end, at a temperature of 1. Every replica computes them all."""
+        micro = MicroBatch(samples, [0] * len(samples), [], [], learns=False, forward_flops=0, backward_flops=0)
+        row = self.pack(micro)
+        own, _ = self.policy(row, 1.0, self.own_routes)
+        self.policy.drop_gathered_weights()
+        return self.whole_samples([own], row, micro)[0].cpu().numpy()
 
     def pack(self, micro: MicroBatch) -> PackedRow:
         cp_rank = self.ranks.rows.get_local_rank("cp")

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.layout import Plan
 from nanogrpo.output.metrics import passes
 from nanogrpo.output.terminal import say
 from nanogrpo.sample import Group, Score
 
 GAP_LIMIT_NATS = 0.5
+# On the same weights, an engine and the trainer differ only by rounding.
+ROUNDING_LIMIT_NATS = {"float32": 0.05, "bfloat16": 0.25, "fp8": 0.5}
 FAR_RATIO_SHARE = 0.05
 SKIPPED_STEPS_LIMIT = 3
 # A source's rewards are taken to be broken after failures in this many groups, or time-outs, and no score.
@@ -40,6 +43,20 @@ def warn_of_settings(config: Config) -> None:
         say("warning: greedy samples are all alike. Give --eval-samples an --eval-temperature above 0.")
     if config.replay and changed("data", "eval_data", "reward", "epochs", "rollout_gpus"):
         say("warning: a replay takes its batches from the file, once. Flags for data, rewards and engines do nothing.")
+
+
+def check_engines(gaps: dict[int, float], config: Config, plan: Plan) -> None:
+    """`gaps` are from engine_check.py, by each engine's first rank."""
+    uses_fp8 = plan.kv_dtype or plan.engine_weights or "fp8" in config.engine_args
+    limit = ROUNDING_LIMIT_NATS["fp8" if uses_fp8 else plan.dtype]
+    broken = [f"the engine on rank {rank} by {gap:.2f} nats" for rank, gap in gaps.items() if not gap <= limit]
+    if broken:
+        raise UserError(
+            f"on the same weights, {len(broken)} of {len(gaps)} engines gave other log-probs than the trainer: "
+            f"{', '.join(broken)}, where rounding explains {limit}. Its wake, the weight sync or a kernel is broken. "
+            f"{'Try without fp8, which adds to the gap. ' if uses_fp8 else ''}"
+            "Run `pytest -m gpu` to find which, or try --engine transformers."
+        )
 
 
 @dataclass
@@ -157,9 +174,8 @@ class Guards:
             finding = f"at step {step} the trainer's and the sampler's log-probs differ by {gap:.2f} nats on average"
             if self.steps == 1:
                 raise UserError(
-                    f"{finding}, though they should hold the same weights. The weight sync or a kernel is broken. "
-                    f"{'Try without fp8, which adds to the gap. ' if _may_use_fp8(self.config) else ''}"
-                    "Run `pytest -m gpu` to find which, or try --engine transformers."
+                    f"{finding}, though they hold the same weights. They agreed on a few short samples at a "
+                    "temperature of 1, so look at long answers and the flags of sampling, or try --engine transformers."
                 )
             say(f"warning: {finding}. Lower --max-staleness or --lr.")
         elif stats["far_ratio_share"] > FAR_RATIO_SHARE and not self.config.replay:
@@ -180,10 +196,6 @@ class Guards:
 
 def _fix(error: str | None) -> str:
     return f"Fix the {'environment' if str(error).startswith('--env ') else 'reward'}, which says: {error}"
-
-
-def _may_use_fp8(config: Config) -> bool:
-    return bool(config.fast or config.kv_dtype or config.engine_weights or "fp8" in config.engine_args)
 
 
 def _end(text: str) -> str:

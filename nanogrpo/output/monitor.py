@@ -16,7 +16,7 @@ from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
-from nanogrpo.output.guards import Guards, warn_of_settings
+from nanogrpo.output.guards import Guards, check_engines, warn_of_settings
 from nanogrpo.output.outdir import OutDir
 from nanogrpo.output.terminal import Display, Status, say
 from nanogrpo.output.timeline import Span, Timeline, append_to_trace
@@ -116,6 +116,9 @@ class Monitor:
     def generated(self, report: Progress, kv_tokens: int) -> None:
         self.status.tokens += report.tokens
         self.sampled.add_progress(report, kv_tokens, self.plan.cached)
+
+    def checked(self, gaps: dict[int, float]) -> None:
+        self.guard(check_engines, gaps, self.config, self.plan)
 
     def scored(self, group: Group, id: int, score: Score) -> None:
         if group.outcome:

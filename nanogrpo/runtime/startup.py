@@ -23,6 +23,7 @@ from nanogrpo.data.chat import end_of_turn
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data
+from nanogrpo.engine_check import EngineCheck
 from nanogrpo.environment.environment import Environment
 from nanogrpo.errors import STOP_SIGNALS, UserError
 from nanogrpo.layout import Plan
@@ -115,7 +116,10 @@ class Startup:
         if monitor.has_evaluated():
             scheduler.skip_evaluation()
         commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
-        coordinator = Coordinator(scheduler, self.environment, monitor, self.supervisor, commits, self.architecture)
+        check = EngineCheck(scheduler)
+        coordinator = Coordinator(
+            scheduler, check, self.environment, monitor, self.supervisor, commits, self.architecture
+        )
 
         self.supervisor.send_all(Start(str(out.path), out.step, self.eos_ids))
         coordinator.run()

@@ -188,7 +188,17 @@ def test_the_whole_loop_in_bfloat16_without_torchrun(models, tmp_path, engine, w
 @vllm
 def test_a_broken_sync_stops_the_run_at_its_first_step(models, tmp_path):
     error = refused("tests/support/with_fault.py", "sync", *task(models, engine="vllm"), *ON_POLICY, "--out", tmp_path)
-    assert "at step 1" in error and "weight sync" in error and not (tmp_path / "model").exists()
+    assert "the engine on rank 0" in error and "weight sync" in error and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=vllm)])
+@pytest.mark.parametrize(("fault", "rank", "steps"), [("wake", 1, 0), ("wake", 2, 0), ("wake after a step", 1, 1)])
+def test_one_broken_engine_of_three_stops_the_run_by_name(models, tmp_path, engine, fault, rank, steps):
+    """Before the first step every group is flat, so no batch would ever fill."""
+    flags = *task(models, reward="varied" if steps else "zero", engine=engine), "--rollout-gpus", 1, "--out", tmp_path
+    error = refused("tests/support/with_fault.py", f"{fault} on {rank}", *flags, "--max-new-tokens", 16, ranks=3)
+    assert "1 of 3 engines" in error and f"the engine on rank {rank} by" in error
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000001"] * steps
 
 
 @pytest.mark.parametrize(

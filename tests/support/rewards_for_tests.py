@@ -20,6 +20,10 @@ def constant():
     return 0.7
 
 
+def zero():
+    return 0.0
+
+
 def broken():
     raise ValueError("the grader is down")
 

@@ -15,6 +15,18 @@ if fault == "sync":
 
     gather = sync.gather
     sync.gather = lambda *args: ((name, x.flip(0) if "o_proj" in name else x) for name, x in gather(*args))
+elif fault.startswith("wake"):
+    from nanogrpo.sync import WeightSync
+    from nanogrpo.trainer import Trainer
+
+    receive, step, steps = WeightSync.current, Trainer.step, []
+    Trainer.step = lambda *args: steps.append(None) or step(*args)
+
+    def current(self):
+        is_broken = fault.endswith(os.environ["RANK"]) and (steps or "after a step" not in fault)
+        return ((name, 0 * x if is_broken and name == "model.norm.weight" else x) for name, x in receive(self))
+
+    WeightSync.current = current
 elif fault == "kernel":
     from nanogrpo.policy import kernels
 
