@@ -132,6 +132,7 @@ class Costs:
         sparse = sum(shape.sparse)
         host = (shape.layers - sparse) * HOST_SECONDS_PER_LAYER + sparse * HOST_SECONDS_PER_SPARSE_LAYER
         on_gpu = self.arithmetic(prompt_tokens, lengths) + tokens * self.tokens_traffic()
+        on_gpu += micro_batches * self.merging()
         on_gpu += gathers * (self.experts_traffic() + self.offload_traffic())
         weights = gathers * self.dense_traffic()
         if self.teacher:  # it is gathered for every micro-batch, and a forward is about a third of a layer's work
@@ -154,6 +155,13 @@ class Costs:
             moved += fed.sum() * self.teacher.num_hidden_layers * self.teacher.hidden_size * PASS_BYTES
         seconds = flops / (self.flops * (EXPERTS_MFU if shape.experts else TRAIN_MFU)) + moved / self.bandwidth
         return seconds * plan.cp**CP_EXPONENT * plan.tp**TP_EXPONENT / plan.trainers
+
+    def merging(self) -> float:
+        """Seconds for each micro-batch under LoRA: every forward reads the adapted weights, and writes them merged."""
+        plan = self.plan
+        forwards = 1 + plan.recompute_layers / self.shape.layers + 1 - 1 / self.config.minibatches
+        moved = 2 * ITEM_BYTES[plan.dtype] * self.shape.body(0, plan.tp)
+        return forwards * moved / self.bandwidth if self.config.lora_rank else 0
 
     def tokens_traffic(self) -> float:
         """Seconds for each of a GPU's tokens: to its experts and back, twice, and under TP over a slow link."""

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from nanogrpo.families import linear_layers, quirks_of
-from nanogrpo.policy import flash
+from nanogrpo.policy import flash, lora
 from nanogrpo.policy.flash import Merge, PlainMerge, Selection
 from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
 from nanogrpo.policy.linear_attention import fla_delta_rule, plain_delta_rule
@@ -153,6 +153,12 @@ class LoopedProduct(torch.autograd.Function):
         return grad_x, grad_weights, None
 
 
+def triton_lora_merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, offset: int = 0) -> Tensor:
+    from nanogrpo.policy.triton_kernels import merge_adapter
+
+    return merge_adapter(weight, a, b, scale, offset)
+
+
 class TritonMerge:
     def outputs(self, out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor, rows: Selection) -> None:
         from nanogrpo.policy.triton_kernels import merge_outputs
@@ -178,6 +184,7 @@ class Kernels:
     merge: Merge = PlainMerge()
     offset_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None  # these two only for a family that has them
     delta_rule: Callable[..., Tensor] | None = None
+    lora_merge: Callable[..., Tensor] = lora.merge
 
     def ends_of(self, counts: Tensor) -> Tensor:
         """For `grouped`. A loop needs them on the host, and so waits for the GPU here alone."""
@@ -205,6 +212,7 @@ def candidates(
             (flash.PlainAttention(), True),
         ],
         "merge": [(TritonMerge(), on_gpu), (PlainMerge(), True)],
+        "lora_merge": [(triton_lora_merge, on_gpu and frozen and dtype == torch.bfloat16), (lora.merge, True)],
         "rope": [(liger_rope, on_gpu), (plain_rope, True)],
         "rms_norm": [(liger_rms_norm, on_gpu), (plain_rms_norm, True)],
         "swiglu": [(liger_swiglu, on_gpu), (plain_swiglu, True)],

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ class Lora:
     rank: int
     alpha: float
     is_on: bool = True
+    merge: Callable[..., Tensor] = field(default_factory=lambda: merge)  # `attach` takes the policy's kernel
 
     @staticmethod
     def of(config: Config) -> "Lora | None":
@@ -37,6 +38,7 @@ class Lora:
     def attach(self, policy: Any) -> None:
         """After TP, whose styles would cut A as they cut the weight, and before FSDP."""
         policy.lora = self
+        self.merge = policy.kernels.lora_merge
         layers = policy.model.layers
         has_experts = any(hasattr(layer.mlp, "experts") for layer in layers)
         for layer in layers:
@@ -60,14 +62,14 @@ class Lora:
             return F.linear(x, linear.weight, linear.bias)
         tensors: list[Any] = [x, linear.weight, linear.lora_A, linear.lora_B]
         if not isinstance(x, DTensor):
-            return MergedLinear.apply(*tensors, linear.bias, self.scale, 0)
+            return MergedLinear.apply(*tensors, linear.bias, self, 0)
         # Under TP, what every rank holds whole gets a part of its gradient from each.
         own = (
             one.to_local(grad_placements=[Partial()] if one.placements[0].is_replicate() else None) for one in tensors
         )
         cut_dim = linear.weight.placements[0].dim
         offset = x.device_mesh.get_local_rank() * linear.weight.shape[cut_dim] // x.device_mesh.size()
-        part = MergedLinear.apply(*own, None, self.scale, offset)
+        part = MergedLinear.apply(*own, None, self, offset)
         y = DTensor.from_local(part, x.device_mesh, [Partial() if cut_dim else Shard(x.ndim - 1)], run_check=False)
         return y if linear.bias is None else y + linear.bias
 
@@ -112,7 +114,8 @@ class Lora:
     def _folded(self, held: dict[str, Tensor], owner: str | None) -> Iterator[tuple[str, Tensor]]:
         if f"{owner}.lora_A" in held:
             weight = f"{owner}.weight"
-            held[weight] = merge(held[weight], held.pop(f"{owner}.lora_A"), held.pop(f"{owner}.lora_B"), self.scale)
+            a, b = held.pop(f"{owner}.lora_A"), held.pop(f"{owner}.lora_B")
+            held[weight] = self.merge(held[weight], a, b, self.scale)
         yield from ((name, held.pop(name)) for name in list(held))
 
     def peft_config(self, base: str, commit: str | None, names: Iterable[str]) -> dict[str, Any]:
@@ -157,11 +160,11 @@ class MergedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, scale: float, offset: int
+        ctx: Any, x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, lora: Lora, offset: int
     ) -> Tensor:
         ctx.save_for_backward(x, weight, a, b)
-        ctx.scale = scale
-        return F.linear(x, merge(weight, a, b, scale, offset), bias)
+        ctx.scale = lora.scale
+        return F.linear(x, lora.merge(weight, a, b, lora.scale, offset), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

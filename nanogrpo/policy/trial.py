@@ -79,6 +79,11 @@ class Trial:
                 kernel.gradients(dk, part[:, : dk.shape[1]], rows)
                 yield dk
 
+    def lora_merge(self, kernel: Kernel) -> Results:
+        """The update is about as large as the weight, or the weight would hide its errors."""
+        width = self.model.hidden_size
+        yield kernel(self.random(256, width), self.random(32, width), self.random(256, 32), 0.2)
+
     def rms_norm(self, kernel: Kernel) -> Results:
         for shape in (1, 37, self.model.hidden_size), (1, SHORT_NORM_ROWS, self.model.head_dim):
             yield from self.with_weight(kernel, self.random(*shape), self.random(shape[-1]), 1e-6)

@@ -1,4 +1,4 @@
-"""The Triton kernels that Liger lacks. Each does what a few lines of torch do in head.py or flash.py, in one pass."""
+"""The Triton kernels that Liger lacks. Each does what a few lines of torch do elsewhere, in one pass."""
 
 from typing import TypeAlias
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS
 from nanogrpo.policy.flash import Selection
 from nanogrpo.policy.head import Upstream
+from nanogrpo.policy.lora import GOLDEN_STEP
 
 # Inside a kernel both are tl.tensor. The compiler would take `int` or `float` as a request for a type of its own.
 Pointer: TypeAlias = tl.tensor
@@ -165,3 +166,59 @@ def _add_rows(total: Pointer, part: Pointer, rows: Pointer, WIDTH: tl.constexpr,
     old = tl.load(total + token * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
     new = tl.load(part + row * WIDTH + columns, mask=columns < WIDTH).to(tl.float32)
     tl.store(total + token * WIDTH + columns, old + new, mask=columns < WIDTH)
+
+
+def merge_adapter(weight: Tensor, a: Tensor, b: Tensor, scale: float, offset: int) -> Tensor:
+    """lora.merge in bf16. It reads each weight once and writes it once, with a program for each tile."""
+    rows, columns = weight.shape
+    merged = weight.new_empty(rows, columns)
+    _merge_adapter[(triton.cdiv(columns, 128), triton.cdiv(rows, 64))](
+        merged,
+        weight.contiguous(),
+        a.contiguous(),
+        b.contiguous(),
+        scale,
+        offset,
+        rows,
+        columns,
+        RANK=len(a),
+        STEP=GOLDEN_STEP,
+        TILE_ROWS=64,
+        TILE_COLUMNS=128,
+        TILE_RANKS=32,
+    )
+    return merged
+
+
+@triton.jit(do_not_specialize=["offset", "height"])
+def _merge_adapter(
+    merged: Pointer,
+    weight: Pointer,
+    a: Pointer,
+    b: Pointer,
+    scale: Scalar,
+    offset: Scalar,
+    height: Scalar,
+    width: Scalar,
+    RANK: tl.constexpr,
+    STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_RANKS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
+    rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    update = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for first in range(0, RANK, TILE_RANKS):
+        ranks = first + tl.arange(0, TILE_RANKS)
+        b_tile = tl.load(b + rows * RANK + ranks[None, :], mask=(rows < height) & (ranks[None, :] < RANK), other=0.0)
+        a_tile = tl.load(
+            a + ranks[:, None] * width + columns, mask=(ranks[:, None] < RANK) & (columns < width), other=0.0
+        )
+        update = tl.dot(b_tile, a_tile, update)
+    places = rows.to(tl.int64) * width + columns
+    inside = (rows < height) & (columns < width)
+    exact = tl.load(weight + places, mask=inside).to(tl.float32) + scale * update
+    dither = (offset + rows + columns) * STEP & 0xFFFF
+    upper_half = (exact.to(tl.int32, bitcast=True) + dither) >> 16 << 16
+    tl.store(merged + places, upper_half.to(tl.float32, bitcast=True), mask=inside)

@@ -33,6 +33,12 @@ def test_a_decode_step_reads_the_cache_and_then_the_weights():
     assert costs.decode_on_gpu(512, 0) == pytest.approx(2 * 8.19e9 * 512 / (0.65 * 989e12) + 0.001, rel=1e-3)
 
 
+def test_lora_pays_four_bytes_for_each_weight_that_it_merges():
+    flags = "--recipe qwen3-8b-lora --gpu H100 --recompute-layers 36"
+    # 6.95B weights in the layers, in the forward and again in its recomputation
+    assert Costs(*job(flags), plan_of(flags)).merging() == pytest.approx(2 * 4 * 6.95e9 / 2.948e12, rel=0.01)
+
+
 def test_slow_links_and_offload_cost_time_and_the_plan_says_what_it_assumed():
     moe = "--recipe qwen3-30b-32k --gpus 32 --gpu A100-80G"
     on_ethernet, usual = job(f"{moe} --network-gbps 25"), plan_of(moe)

@@ -15,7 +15,7 @@ from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 import tiny
 from nanogrpo.attention import Ring, RingAttention
-from nanogrpo.policy import flash, head, kernels, trial
+from nanogrpo.policy import flash, head, kernels, lora, trial
 from nanogrpo.policy.flash import PlainMerge
 from nanogrpo.policy.recompute import Kept
 
@@ -139,6 +139,18 @@ def test_bfloat16_adds_no_noise_to_a_heads_logprobs_at_any_temperature(kernel, w
     logits = hidden.cpu().double() @ weight.cpu().double().T / temperature
     wanted = -F.cross_entropy(logits, targets.cpu(), reduction="none")
     assert (kernel(hidden, weight, targets, temperature)[0].cpu() - wanted).abs().max() < 1e-3
+
+
+@gpu
+@pytest.mark.parametrize("rank", [4, 40])
+def test_the_fused_merge_rounds_an_adapter_as_the_plain_one_does(rank):
+    """These sums are exact in fp32, so the order of their terms cannot matter."""
+    torch.manual_seed(0)
+    weight = torch.randn(70, 200).bfloat16()
+    a, b = (torch.randint(-8, 9, shape).bfloat16() / 256 for shape in ((rank, 200), (70, rank)))
+    wanted = lora.merge(weight, a, b, 0.5, offset=60_000)
+    got = kernels.triton_lora_merge(weight.cuda(), a.cuda(), b.cuda(), 0.5, offset=60_000)
+    assert torch.equal(got.cpu(), wanted) and 0.1 < (wanted != weight).float().mean() < 0.9
 
 
 def transformers_rope(q, k, cos, sin):

@@ -32,12 +32,12 @@ def fastest_kernels(architecture, device, dtype):
 def trainer_for(folder, plan, ranks, kernels=None, **settings):
     config = replace(BASE, model=str(folder), **settings)
 
-    def chosen_once(architecture, device, dtype, *args, **options):
+    def chosen_once(architecture, device, dtype, frozen, cp):
         if device.type == "cpu":
             return fastest_kernels(architecture, device, dtype)
-        key = architecture.to_json_string(), device, dtype, *args
+        key = architecture.to_json_string(), device, dtype, frozen
         if key not in KERNELS:
-            KERNELS[key] = choose_kernels(architecture, device, dtype, *args)
+            KERNELS[key] = choose_kernels(architecture, device, dtype, frozen)
         return KERNELS[key]
 
     with patch("nanogrpo.train.choose_kernels", (lambda *_, **__: kernels) if kernels else chosen_once):

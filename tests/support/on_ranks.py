@@ -19,7 +19,6 @@ from nanogrpo.checkpoint import Manifest, checkpoint_folder
 from nanogrpo.errors import fail, quiet_libraries
 from nanogrpo.export import export_policy
 from nanogrpo.layout import share
-from nanogrpo.policy import lora
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.pretrained import read_small_files, small_files_to_save
 from nanogrpo.policy.weights import gather
@@ -199,6 +198,7 @@ def merges_as_the_engines_get_it(trainer):
     blocks = [
         tensor.chunk(trainer.plan.tp, dim)[trainer.ranks.rows.get_local_rank("tp")] for tensor in sent for dim in (0, 1)
     ]
+    lora = trainer.policy.lora
     used, merge = [], lora.merge
     with patch.object(lora, "merge", lambda *args: used.append(merge(*args)) or used[-1]), torch.no_grad():
         trainer.policy(compare.rows(trainer, tiny.make_batch())[0][1], 1.0)
