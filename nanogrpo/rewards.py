@@ -51,6 +51,8 @@ def countdown_reward(response: str, answer: str, numbers: Sequence[int]) -> floa
     before, closed, after = response.rpartition("</think>")[2].rpartition("</answer>")
     text = before + closed or after
     text = respelled(final_answer(text.replace(f"\\boxed{{{answer}}}", answer)) or "")
+    while len(text) <= 400 and INNERMOST_FRACTION.search(text):
+        text = INNERMOST_FRACTION.sub(r"((\1)/(\2))", text)
     for written, meant in ARITHMETIC.items():
         text = text.replace(written, meant)
     if len(text) > 200 or not set(text) <= set("0123456789+-*/()= "):
@@ -79,8 +81,9 @@ BUILT_IN: dict[str, Callable[..., float]] = {
 }
 CORRECTNESS = ("math", "choice", "addition", "countdown")  # these compare with the row's answer
 
+INNERMOST_FRACTION = re.compile(r"\\frac *\{([^{}]*)\} *\{([^{}]*)\}")
 ARITHMETIC = {
-    **{"\\times": "*", "\\cdot": "*", "\\div": "/", "\\frac{": "{", "}{": ")/("},
+    **{"\\times": "*", "\\cdot": "*", "\\div": "/"},
     **{"{": "(", "}": ")", "[": "(", "]": ")"},
 }
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}

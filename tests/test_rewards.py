@@ -327,6 +327,7 @@ def test_addition():
 
 def test_countdown():
     right = ["8 / (3 - 8/3)", "8/(3-8/3) = 24", "8 ÷ (3 − 8 ÷ 3)", "\\frac{8}{3 - \\frac{8}{3}}", "$8 \\div (3 - 8/3)$"]
+    right += ["\\dfrac{8}{3 - \\tfrac{8}{3}}", "\\dfrac {8} {3 - 8/3}"]
     wrong = [
         "24",
         "8 * 3",
@@ -339,6 +340,7 @@ def test_countdown():
     wrong += ["8 (3) 8 3", "3 * 8 + 3 // 8", "__import__('os')", "(" * 5000, "", "8 * 3 + (8 - 3) * ()"]
     assert [text for text in right + wrong if countdown_reward(f"<answer>{text}</answer>", "24", [3, 3, 8, 8])] == right
     assert countdown_reward(right[0], "24", [3, 3, 8, 8]) == 0
+    assert countdown_reward("<answer>8 \\div \\dfrac{2}{6}</answer>", "24", [2, 6, 8]) == 1
 
 
 def test_countdown_takes_an_equation_either_way_round_and_a_check_after_it():
