@@ -28,7 +28,9 @@ class VllmEngine:
     ) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         quiet = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        for name, value in {**quiet, "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}.items():
+        # Others have seen these two all-reduces hang or crash when several TP engines share a machine.
+        plain_all_reduce = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
+        for name, value in (quiet | plain_all_reduce).items():
             os.environ.setdefault(name, value)
         from vllm import EngineArgs, LLMEngine
 
@@ -42,7 +44,8 @@ class VllmEngine:
 
         extra = json.loads(config.engine_args)
         fp32_head = {"head_dtype": "float32"} if self.gpu else {}  # as the trainer's. A CPU would cast it at each step.
-        extra["hf_overrides"] = fp32_head | extra.get("hf_overrides", {})
+        unfused = {"pass_config": {"fuse_allreduce_rms": False}}  # the fused one is FlashInfer's too
+        extra = with_defaults(extra, {"hf_overrides": fp32_head, "compilation_config": unfused})
         has_v2_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER", str(int(self.gpu))) == "1"
         can_report_routes = has_v2_runner and extra.get("enable_prefix_caching", True)
         self.reports_routes = plan.replays_routes and can_report_routes
@@ -85,8 +88,6 @@ class VllmEngine:
             "use_tqdm_on_load": False,
             # It would crash.
             "disable_custom_all_reduce": "expandable_segments:True" in workarounds.users_allocator_settings(),
-            # FlashInfer's all-reduce is reported to hang when several TP engines share a machine.
-            "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
         if any(linear_layers(architecture)):
             workarounds.adapt_to_linear_attention(fixed, tunable, extra, architecture, self.gpu)
@@ -176,17 +177,23 @@ class VllmEngine:
 
     def load(self, weights: Weights) -> None:
         if self.asleep:
-            torch.cuda.empty_cache()  # vLLM maps its memory itself, and cannot use what torch has cached
+            self.release_cached_memory()
             self.engine.wake_up(["weights"])
         weights = workarounds.load_experts_whole(complete(weights, self.names), self.experts)
         self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self.gpu:
             self.engine.apply_model(workarounds.repack_weights)
         if self.asleep:
-            torch.cuda.empty_cache()
+            self.release_cached_memory()
             self.engine.wake_up(["kv_cache"])
         self.asleep = False
         self.loads += 1
+
+    def release_cached_memory(self) -> None:
+        """vLLM maps its memory itself, and cannot use what torch has cached."""
+        if self.gpu:
+            torch.cuda.synchronize()  # the optimizer may still be reading gradients that torch has marked as free
+            torch.cuda.empty_cache()
 
     def sleep(self) -> None:
         self.core.abort_requests(sorted(self.requests))
@@ -204,6 +211,17 @@ class VllmEngine:
         del self.engine, self.core, self.experts
         cleanup_dist_env_and_memory()
         torch.compiler.set_stance("default")
+
+
+def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """At every depth, so that one option of the user's does not take away its neighbours."""
+    merged = defaults | given
+    for name in given.keys() & defaults.keys():
+        if isinstance(defaults[name], dict):
+            if not isinstance(given[name], dict):
+                raise UserError(f"in --engine-args, {name} must be a JSON object, not {given[name]!r}.")
+            merged[name] = with_defaults(given[name], defaults[name])
+    return merged
 
 
 def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:

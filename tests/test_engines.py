@@ -2,6 +2,7 @@
 
 import types
 from collections import deque
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import torch
 
 import tiny
 from launch import found_in, lines, run, task
+from nanogrpo.engine import VllmEngine, with_defaults
+from nanogrpo.errors import UserError
 from nanogrpo.layout import build_ranks
 from nanogrpo.queues import Generate, Stop, Train, Wake
 from nanogrpo.sample import Decoding, Sample
@@ -53,6 +56,7 @@ def test_engine(models, engine, where, kind):
         assert not found["cudnn"]
         return
     assert found["max_num_seqs"] == 37, "--engine-args must reach vLLM"
+    assert found["symmetric_memory"] is False
     assert found["continued"][0] < 1e-4 and found["continued"][1] == 256, "a decoded block must reach the prefix cache"
     assert len(found["whole_experts"]) == (2 if kind == "moe" else 0) and found["unfinished"] == 0
     if where == "cpu":
@@ -87,6 +91,25 @@ def test_fp8_stays_close_to_the_trainer_through_syncs(models, tmp_path, flag):
     flags = (flag, "fp8", "--steps", 3, "--lr", 0.01, "--max-staleness", 0, "--out", tmp_path)
     run("train.py", *task(models, engine="vllm"), *flags, gpu=True)
     assert max(line["logprob_gap"] for line in lines(tmp_path / "metrics.jsonl")) < 0.25
+
+
+def test_a_users_engine_options_keep_ours_beside_them():
+    ours = {"compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
+    given = {"compilation_config": {"mode": 0, "pass_config": {"enable_sp": True}}, "seed": 1}
+    merged = {"mode": 0, "pass_config": {"enable_sp": True, "fuse_allreduce_rms": False}}
+    assert with_defaults(given, ours) == {"compilation_config": merged, "seed": 1}
+    with pytest.raises(UserError, match="compilation_config must be a JSON object"):
+        with_defaults({"compilation_config": 3}, ours)
+
+
+def test_a_wake_frees_no_memory_before_the_gpu_has_finished(monkeypatch):
+    engine, calls = VllmEngine.__new__(VllmEngine), Mock()
+    vars(engine).update(gpu=True, asleep=True, engine=calls, names=[], experts={}, loads=0)
+    monkeypatch.setattr(torch.cuda, "synchronize", calls.synchronize)
+    monkeypatch.setattr(torch.cuda, "empty_cache", calls.empty_cache)
+    engine.load([])
+    each_half = ["synchronize", "empty_cache", "wake_up"]
+    assert [name for name, *_ in calls.mock_calls] == [*each_half, "collective_rpc", *each_half]
 
 
 class LateEngine:

@@ -25,9 +25,8 @@ name, folder, kind = sys.argv[1:4]
 # Under Triton's interpreter a token takes a tenth of a second, so V2 on a CPU leaves out what needs thousands.
 is_slow = bool(os.environ.get("TRITON_INTERPRET"))
 most_samples, length = (8, 4) if is_slow else (37, 20)
-config = Config(
-    model=folder, max_prompt_tokens=400, max_new_tokens=200, engine_args=json.dumps({"max_num_seqs": most_samples})
-)
+engine_args = {"max_num_seqs": most_samples}
+config = Config(model=folder, max_prompt_tokens=400, max_new_tokens=200, engine_args=json.dumps(engine_args))
 device = join_world()
 plan = tiny.make_plan(engine=name, **json.loads(sys.argv[4] if sys.argv[4:] else "{}"))
 plan = replace(plan, kv_bytes=kv_bytes_per_token(read_architecture(config), plan.kv_dtype or plan.dtype, 1))
@@ -156,6 +155,7 @@ if name == "vllm" and device.type == "cpu":
 if name == "vllm":
     scheduling = engine.engine.vllm_config.scheduler_config
     found["max_num_seqs"] = scheduling.max_num_seqs
+    found["symmetric_memory"] = sys.modules["vllm.envs"].VLLM_ALLREDUCE_USE_SYMM_MEM
     found["batch_tokens"] = scheduling.max_num_batched_tokens
     found["unfinished"] = len(engine.core.engine_core.scheduler.requests) + len(engine.requests)
     found["whole_experts"] = list(engine.experts)
