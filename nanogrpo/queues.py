@@ -249,7 +249,7 @@ class Link:
         self.batches: queue.SimpleQueue[Any] = queue.SimpleQueue()  # apart, since no engine's peer is to be told them
         self.outbox: queue.SimpleQueue[tuple[float, Any]] = queue.SimpleQueue()
         self.current_phase = "starting"
-        self.progressed_at = time.monotonic()
+        self.progressed_at: float | None = None  # until the first phase, since a download may take any time
         self.pulse_at: float | None = None
         self.stopping = self.closed = False
         for loop in (self._send, self._receive, self._beat):
@@ -341,7 +341,8 @@ class Link:
             frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
             lines = [f"    {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}\n" for frame, line in frames]
             del frames
-            self.send(Heartbeat(time.monotonic() - self.progressed_at, "".join(reversed(lines))))
+            quiet_seconds = time.monotonic() - self.progressed_at if self.progressed_at else 0
+            self.send(Heartbeat(quiet_seconds, "".join(reversed(lines))))
             if self.pulse_at and time.monotonic() - self.pulse_at > self.stall_timeout:
                 self._give_up(
                     f"the coordinator has been silent for {self.stall_timeout:g} s, with rank {self.rank} "

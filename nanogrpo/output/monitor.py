@@ -310,12 +310,11 @@ def _slowest_tool(lines: list[dict[str, Any]]) -> str:
 
 
 def _summarize(line: dict[str, Any]) -> str:
-    """A step's metrics on one line. The reward in brackets, length and cut-off share are of dropped groups too."""
-    words = [f"reward {line['reward']:.3f}"]
-    if "sampled_reward" in line:
-        parts = {name.removeprefix("reward/"): value for name, value in line.items() if name.startswith("reward/")}
-        shown = {"all": line["sampled_reward"], **(parts if len(parts) > 1 else {})}
-        words[0] += f" ({', '.join(f'{name} {value:.3f}' for name, value in shown.items())})"
+    """A step's metrics on one line. The first reward, length and cut-off share are of dropped groups too."""
+    parts = {name.removeprefix("reward/"): value for name, value in line.items() if name.startswith("reward/")}
+    shown = {**(parts if len(parts) > 1 else {}), "batch": line["reward"]}
+    in_brackets = ", ".join(f"{name} {value:.3f}" for name, value in shown.items())
+    words = [f"reward {line.get('sampled_reward', line['reward']):.3f} ({in_brackets})"]
     formats = {
         "sampled_response_length": "length {:.0f}",
         "sampled_cut_off_share": "cut off {:.0%}",

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from nanogrpo.errors import leave, say_error
 from nanogrpo.queues import BEAT_SECONDS, Done, Exit, Failed, Heartbeat, Phase, Post, Pulse, drain
 
-# These phases report no progress while they download, compile or write, so they get longer.
+# These phases report no progress while they compile or write, so they get longer.
 SLOW_PHASES = ("starting", "saving")
 SLOW_SECONDS = 3600
 

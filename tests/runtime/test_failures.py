@@ -63,6 +63,11 @@ def test_a_second_failure_does_not_end_the_process_before_the_first_has_said_why
     assert refused("-c", script, env={"TORCHELASTIC_ERROR_FILE": str(tmp_path / "0/error.json")}) == "error: first"
 
 
+def test_a_download_longer_than_any_time_out_is_no_stall(models, tmp_path):
+    flags = *task(models), "--steps", 1, "--max-new-tokens", 2, "--stall-timeout", 6, "--out", tmp_path
+    assert "done after step 1" in run("tests/support/with_fault.py", "download", *flags)
+
+
 def test_a_generation_longer_than_the_time_out_is_no_stall(models, tmp_path):
     flags = ("--rollout-gpus", 1, "--no-lend", "--steps", 1, "--max-new-tokens", 60, "--stall-timeout", 8)
     run("tests/support/with_fault.py", "slow", *task(models), *flags, "--out", tmp_path, ranks=2)
