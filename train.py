@@ -27,7 +27,7 @@ from nanogrpo.policy.weights import load_shards
 from nanogrpo.queues import Abandoned, Trained
 from nanogrpo.rollout import build_engine, build_sampler, generate
 from nanogrpo.runtime.device import StepMeter, host_threads, profiled, tune_allocator
-from nanogrpo.runtime.job import Job, run_job
+from nanogrpo.runtime.job import Job, plan_for_kernels, run_job
 from nanogrpo.sync import WeightSync
 from nanogrpo.trainer import Frozen, Trainer
 
@@ -56,6 +56,7 @@ def build_trainer(config: Config, plan: Plan, architecture: PreTrainedConfig, ra
     lora = Lora.of(config)
     dtype = getattr(torch, plan.dtype)
     kernels = choose_kernels(architecture, ranks.device, dtype, frozen=bool(lora), cp=plan.cp)
+    plan = plan_for_kernels(config, plan, architecture, ranks, kernels.plain)
 
     def filled(policy: Policy, model: str) -> Policy:
         policy.materialize(plan.offload)

@@ -14,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import tyro
 
 from nanogrpo.errors import UserError
-from nanogrpo.recipes import RECIPES
+from nanogrpo.recipes import RECIPES, TASK_EVALUATIONS, TASK_EXPECTATIONS
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class Evaluation:
     eval_samples: int = 1
     """Samples for each prompt: the k of pass@k."""
     eval_temperature: float = 0.0
-    """0 is greedy."""
+    """0 is greedy. Unless one of these three is given, Countdown takes 0.6, a top-p of 0.95 and a top-k of 20."""
     eval_top_p: float = 1.0
     """Nucleus sampling in evaluations."""
     eval_top_k: int = 0
@@ -272,9 +272,9 @@ class Planning:
     network_gbps: float | None = None
     """Gbit/s between machines, for each machine; unset, 200 for each of its GPUs."""
     expect_tokens: int | None = None
-    """The mean answer, for the time model; unset, as measured, or a quarter of the limit."""
+    """The mean answer, for the time model; unset, as measured, or Countdown's, or a quarter of the limit."""
     expect_flat: float | None = None
-    """The share of flat groups, likewise; unset, as measured, or 0.4."""
+    """The share of flat groups, likewise; unset, as measured, or Countdown's, or 0.4."""
     force: bool = False
     """Run a job that does not fit, trains on evaluation prompts, or is otherwise known to do harm."""
 
@@ -283,6 +283,7 @@ GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
 DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag in fields(group)}
 TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
 USUAL_LR = 1e-6
+USUAL_FLAT_SHARE = 0.4
 USUAL_KEPT_TOKENS = 128
 MOST_KEPT_TOKENS = 1024
 
@@ -322,6 +323,19 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
         return max(self.max_new_tokens, self.eval_max_new_tokens or 0)
 
     @property
+    def expected_tokens(self) -> float:
+        return min(self.expect_tokens or self._expectations[0], self.max_new_tokens)
+
+    @property
+    def expected_flat(self) -> float:
+        return self._expectations[1] if self.expect_flat is None else self.expect_flat
+
+    @property
+    def _expectations(self) -> tuple[float, float]:
+        usual = self.max_new_tokens / 4, USUAL_FLAT_SHARE
+        return TASK_EXPECTATIONS.get((_only_source(self.data), self.max_new_tokens), usual)
+
+    @property
     def given_pass_reward(self) -> float | None:
         return self.pass_reward if "pass_reward" in self.given else None
 
@@ -336,10 +350,19 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
 
 def _completed(given: dict[str, Any]) -> dict[str, Any]:
-    recipe = given.get("recipe")
+    flags = _defaults_under(given.get("recipe")) | given
+    evaluation = TASK_EVALUATIONS.get(_only_source(flags["data"]), {})
+    return flags if flags["eval_data"] or evaluation.keys() & given.keys() else flags | evaluation
+
+
+def _only_source(data: tuple[str, ...]) -> str:
+    return data[0].partition(",")[0] if len(data) == 1 else ""
+
+
+def _defaults_under(recipe: str | None) -> dict[str, Any]:
     if recipe is not None and recipe not in RECIPES:
         raise UserError(f"there is no recipe {recipe!r}. Choose one of: {', '.join(RECIPES)}.")
-    return DEFAULTS | RECIPES.get(recipe or "", {}) | {"lr": None} | given  # for a recipe's rate, see peak_lr
+    return DEFAULTS | RECIPES.get(recipe or "", {}) | {"lr": None}  # for a recipe's rate, see peak_lr
 
 
 def parse(description: str | None = None, args: list[str] | None = None) -> Config:
@@ -347,7 +370,7 @@ def parse(description: str | None = None, args: list[str] | None = None) -> Conf
     args = sys.argv[1:] if args is None else args
     first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     first_pass.add_argument("--recipe", nargs="?")
-    start = _completed({"recipe": first_pass.parse_known_args(args)[0].recipe})
+    start = _defaults_under(first_pass.parse_known_args(args)[0].recipe)
 
     flags = make_dataclass("Flags", [(group.__name__.lower(), group) for group in GROUPS])
     defaults = flags(*(group(**{flag.name: start[flag.name] for flag in fields(group)}) for group in GROUPS))

@@ -47,6 +47,7 @@ class Plan:
     window: int = 0  # the engine frees what lies further back than this
     windowed_share: float = 0.0  # in that share of its layers
     state_tokens: int = 0  # a sample's states in linear attention take as much of the cache as this many tokens
+    plain_kernels: tuple[str, ...] = ()  # the fields of Kernels whose fast ones all gave way; they take more memory
 
     def cached(self, tokens: float) -> float:
         """How much of a cache a sample of this length takes, in tokens of all layers."""

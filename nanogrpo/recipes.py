@@ -77,3 +77,8 @@ RECIPES: dict[str, dict[str, Any]] = {
         max_new_tokens=32000,
     ),
 }
+
+# What a built-in task brings, when it is all that is trained on. Qwen3's card advises against greedy thinking.
+TASK_EVALUATIONS: dict[str, dict[str, Any]] = {"countdown": dict(eval_temperature=0.6, eval_top_p=0.95, eval_top_k=20)}
+# By task and --max-new-tokens: the mean answer, and the share of flat groups. They are expected of Qwen3, not measured.
+TASK_EXPECTATIONS = {("countdown", 4096): (1700, 0.65)}

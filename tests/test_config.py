@@ -33,6 +33,24 @@ def test_a_recipe_fills_in_what_is_not_given():
     assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
 
 
+def test_countdown_brings_its_evaluation_and_expected_lengths_and_gives_way_to_any_flag():
+    def brought(flags):
+        config = parse(args=flags.split())
+        return (
+            config.eval_temperature,
+            config.eval_top_p,
+            config.eval_top_k,
+            config.expected_tokens,
+            config.expected_flat,
+        )
+
+    assert brought("") == brought("--data countdown,reward=format") == (0.6, 0.95, 20, 1700, 0.65)
+    assert brought("--data mine.jsonl") == brought("--data countdown addition") == (0, 1, 0, 1024, 0.4)
+    assert brought("--eval-temperature 0 --expect-flat 0") == (0, 1, 0, 1700, 0)
+    assert brought("--eval-data mine.jsonl --max-new-tokens 800") == (0, 1, 0, 200, 0.4)
+    assert replace(Config(), data=["mine.jsonl"]).eval_temperature == 0
+
+
 def test_values_arrive_as_the_command_line_gives_them():
     config = Config(
         stop="</answer>", data=[Path("a.csv"), "b"], out=Path("runs/a"), steps=np.int64(3), pass_rate=[0, 1]

@@ -11,10 +11,11 @@ from nanogrpo.errors import UserError
 from nanogrpo.families import Shape, count_parameters
 from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
+from nanogrpo.planning.disk import checkpoint_bytes, peak_bytes
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total
 from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner, make_plan
-from nanogrpo.planning.timing import expected_flat, expected_tokens, network_gbps, step_time
+from nanogrpo.planning.timing import network_gbps, step_time
 from nanogrpo.scheduler import KV_FILL
 
 LEAST_GAIN = 1.03  # of a speed-up that is offered
@@ -49,11 +50,9 @@ def summarize(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     over = " (does not fit)" if max(map(total, phases.values())) > memory.budget else ""
     lines.append(f"memory: {peaks} GiB, of {memory.budget / GIB:.1f} after headroom{over}")
     if plan.trainers and config.save_every and hardware.is_gpu:
-        adapters = memory.shape.all_adapters(config.lora_rank or 0)
-        trained = adapters or count_parameters(architecture)[0]
-        size = 12 * trained / 1e9
-        most = config.keep_checkpoints + 2  # with the best evaluation's, and one being written
-        lines.append(f"disk: {size:,.1f} GB for each checkpoint, and {most * size:,.1f} GB for {most} at a time")
+        size = checkpoint_bytes(config, architecture) / 1e9
+        peak = peak_bytes(config, architecture, plan.dtype, config.steps or 100) / 1e9
+        lines.append(f"disk: {size:,.1f} GB for each checkpoint, and {peak:,.1f} GB at the fullest")
     return "\n".join([f"plan: {plan.gpus} x {hardware.name} in {plan.dtype}: {', '.join(roles)}", *lines])
 
 
@@ -180,7 +179,7 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
         f"Estimate, from others' published figures: a step takes about {_duration(time.seconds)}. Trainers train for "
         f"{_duration(time.training)} of that, and {rest} for {_duration(time.seconds - time.training)}.",
         limits[time.limit],
-        f"It is for --expect-tokens {expected_tokens(config):.0f} and --expect-flat {expected_flat(config):g}"
+        f"It is for --expect-tokens {config.expected_tokens:.0f} and --expect-flat {config.expected_flat:g}"
         + ("." if hardware.flops else ", at an A100's speed, since this GPU's is not known."),
     ]
     if hardware.gpus > 1:

@@ -90,7 +90,16 @@ class Memory:
         return {
             "offloaded state": offloaded * trainers if plan.offload else 0,
             "checkpoint copy": 12 * self.trained(plan) * trainers if self.config.save_every else 0,
+            "samples under way": self.samples_under_way(plan) if plan.engine else 0,
         }
+
+    def samples_under_way(self, plan: Plan) -> float:
+        """In the coordinator, at their expected length: tokens, log-probs, kept tokens and routes."""
+        config = self.config
+        samples = config.prompts_per_step * config.group_size * (config.max_staleness + 1)
+        route_bytes = 1 if self.shape.experts <= 256 else 2
+        routes = self.shape.layers * self.shape.top_k * route_bytes if plan.replays_routes else 0
+        return samples * config.expected_tokens * (4 + 4 + 4 * config.training_top_k + routes)
 
     def staging(self, plan: Plan) -> Parts:
         """Without a GPU, the host's copy of a checkpoint comes out of the same memory as all else."""
@@ -156,7 +165,7 @@ class Memory:
         working = max(kept[kind] + self.flowing_per_token(plan, *kind, imbalance) for kind in kept) - last_layer
         in_head = self.head_workspace(plan, tokens)
         # No flash kernel takes fp32 on a GPU, and the plain one holds three matrices of scores.
-        is_quadratic = self.hardware.is_gpu and plan.dtype == "float32"
+        is_quadratic = (self.hardware.is_gpu and plan.dtype == "float32") or "attention" in plan.plain_kernels
         scores = 12 * shape.heads / plan.tp * self.longest_part(plan) ** 2 if is_quadratic else 0
 
         def reduction(parameters: float, ranks: int, last: float = 0) -> float:
@@ -228,7 +237,9 @@ class Memory:
         q = shape.heads * shape.head_dim / plan.tp
         kv = shape.kv_heads * shape.head_dim / plan.tp
         # Liger's kernels save only their inputs. A plain norm saves two fp32 copies, and a plain SwiGLU its SiLU too.
-        norm, widths = (item, 3) if self.hardware.is_gpu and not shape.quirks.own_norm_and_mlp else (8, 4)
+        has_liger = self.hardware.is_gpu and not shape.quirks.own_norm_and_mlp
+        norm = item if has_liger and {"rms_norm", "offset_norm"}.isdisjoint(plan.plain_kernels) else 8
+        widths = 3 if has_liger and {"swiglu", "gate_up"}.isdisjoint(plan.plain_kernels) else 4
         # Norms see a TP rank's own tokens, and projections see all of the row's.
         norms = shape.quirks.norms / 2 * shape.hidden / plan.tp  # around attention, and as many around the MLP
         normed = norms + (q + kv if shape.qk_norm else 0)
@@ -238,7 +249,8 @@ class Memory:
         if linear:  # qkv before and after the convolution, a matrix for each chunk of 64, and the gated norm
             qkv, v = shape.linear_widths
             attention = norm * norms + item * (shape.hidden + 2 * qkv + 64 * shape.linear_heads[1] + 4 * v)
-            attention += 0 if self.hardware.is_gpu else 4 * 20 * v  # transformers' own code, all in fp32
+            if not self.hardware.is_gpu or "delta_rule" in plan.plain_kernels:
+                attention += 4 * 20 * v  # transformers' own code, all in fp32
         if sparse:  # each copy of a token, on its expert's rank: the input, the MLP, and that times the router's weight
             copy = imbalance * (shape.hidden + (widths + 1) * shape.expert_width)
             mlp = (shape.hidden + shape.top_k * copy) / plan.tp

@@ -49,6 +49,23 @@ def make_plan(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     return plan
 
 
+def plan_again(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> Plan:
+    """For a plan with `plain_kernels`. The layout stands by now, so more layers are recomputed if that is needed."""
+    memory = Memory(config, architecture, hardware)
+    most = memory.shape.layers if config.recompute_layers is None else plan.recompute_layers
+    for layers in range(plan.recompute_layers, most + 1):
+        plan = replace(plan, recompute_layers=layers)
+        if (missing := total(memory.training(plan)) - memory.budget) <= 0:
+            return plan
+    if config.force:
+        return plan
+    raise UserError(
+        f"no fast kernel works here for {', '.join(plan.plain_kernels)}, and with the plain ones this job is "
+        f"{ceil(10 * missing / GIB) / 10} GiB short. Run `pytest -m gpu` to see why, or lower --max-new-tokens or "
+        "--tokens-per-gpu. To try anyway, pass --force."
+    )
+
+
 class Planner:
     def __init__(self, config: Config, architecture: PreTrainedConfig, hardware: Hardware, training: bool) -> None:
         self.config = config

@@ -45,7 +45,6 @@ PCIE_BYTES_PER_SECOND = 20e9  # to the host, and between cards without NVLink
 NETWORK_GBPS_PER_GPU = 200
 HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a machine
 PROMPT_TOKENS = 200
-USUAL_FLAT_SHARE = 0.4
 SKIPPED_SHARE = 0.5  # of the flat groups, under --skip-flat
 REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
 # The host's time, as measured without a GPU: see bench/gpu_host.py. A GPU waits if the host is slower.
@@ -245,7 +244,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     def most_running(step: float) -> float:
         """With more under way each is slower, and a batch's longest answer would be too stale."""
         decoding = step if rollout_engines and staleness else step - away
-        dropped = drawn_flat(config, expected_flat(config))
+        dropped = drawn_flat(config, config.expected_flat)
         steps_allowed = (staleness + (step - away) / decoding) / (1 + REPLACEMENT_DELAY * dropped / (1 + staleness))
         return steps_allowed * tokens / lengths.max()
 
@@ -259,7 +258,7 @@ def _usual_lengths(config: Config) -> tuple[int, NDArray]:
     """Of a prompt, and of a batch's answers."""
     samples = min(config.prompts_per_step * config.group_size, 4096)
     return min(PROMPT_TOKENS, config.max_prompt_tokens), _lengths(
-        expected_tokens(config), config.max_new_tokens, samples
+        config.expected_tokens, config.max_new_tokens, samples
     )
 
 
@@ -285,14 +284,6 @@ def _least(holds: Callable[[float], bool], low: float, high: float) -> float:
     return high
 
 
-def expected_tokens(config: Config) -> float:
-    return min(config.expect_tokens or config.max_new_tokens / 4, config.max_new_tokens)
-
-
-def expected_flat(config: Config) -> float:
-    return USUAL_FLAT_SHARE if config.expect_flat is None else config.expect_flat
-
-
 @cache
 def _lengths(mean: float, limit: int, samples: int) -> NDArray:
     """A batch's lengths, evenly spread over a log-normal. A limit far above the mean suggests a long tail."""
@@ -310,7 +301,7 @@ def drawn_flat(config: Config, flat: float) -> float:
 
 def sampled_for_each_trained(config: Config) -> float:
     first = config.pilot_samples or config.group_size
-    flat = drawn_flat(config, flat_share(first, known_size=config.group_size, known_share=expected_flat(config)))
+    flat = drawn_flat(config, flat_share(first, known_size=config.group_size, known_share=config.expected_flat))
     return 1 + first / config.group_size * flat / (1 - flat)
 
 
@@ -336,7 +327,7 @@ def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: 
         values = [line[name] for line in lines[-10:] if line.get(name) is not None]
         return sum(values) / len(values) if values else None
 
-    if config.expect_tokens is None and (length := mean("response_length")):
+    if config.expect_tokens is None and (length := mean("sampled_response_length")):
         config = replace(config, expect_tokens=max(1, round(length)))
     if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
         flat /= 1 - SKIPPED_SHARE * (1 - flat) * config.skip_flat  # with those that were skipped

@@ -185,6 +185,7 @@ class Kernels:
     offset_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None  # these two only for a family that has them
     delta_rule: Callable[..., Tensor] | None = None
     lora_merge: Callable[..., Tensor] = lora.merge
+    plain: tuple[str, ...] = ()  # the fields whose fast candidates all gave way
 
     def ends_of(self, counts: Tensor) -> Tensor:
         """For `grouped`. A loop needs them on the host, and so waits for the GPU here alone."""
@@ -249,16 +250,17 @@ def choose_kernels(
             try:
                 trial.compare(run(candidate), expected=run(reference))
                 return candidate
+            except torch.OutOfMemoryError:
+                raise  # that is no fault of the kernel's, and the next one needs more
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
                 notes.append(f"{_name(candidate)} gives way to the next kernel: {type(error).__name__}: {cause}")
         return reference
 
-    chosen = {
-        kind: first_right(getattr(trial, kind), kernels)
-        for kind, kernels in candidates(model, device, dtype, frozen).items()
-    }
-    return Kernels(**chosen, notes=tuple(notes))
+    offered = candidates(model, device, dtype, frozen)
+    chosen = {kind: first_right(getattr(trial, kind), kernels) for kind, kernels in offered.items()}
+    plain = tuple(kind for kind, (*faster, reference) in offered.items() if faster and chosen[kind] is reference)
+    return Kernels(**chosen, notes=tuple(notes), plain=plain)
 
 
 def _name(kernel: Any) -> str:

@@ -28,7 +28,7 @@ from nanogrpo.output.outdir import default_out, stored_metrics, stored_record
 from nanogrpo.output.terminal import say
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.hardware import Hardware, find_hardware
-from nanogrpo.planning.planner import make_plan
+from nanogrpo.planning.planner import make_plan, plan_again
 from nanogrpo.planning.timing import with_measurements
 from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
 from nanogrpo.policy.teacher import read_teacher
@@ -150,6 +150,18 @@ def _plan(config: Config, training: bool) -> tuple[Plan, PreTrainedConfig, Hardw
     return plan, architecture, hardware
 
 
+def plan_for_kernels(
+    config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks, plain: tuple[str, ...]
+) -> Plan:
+    """The plan assumed fast kernels. Each trainer names those that fell back, and all get the same plan."""
+    by_rank = [plain] * plan.trainers
+    dist.all_gather_object(by_rank, plain, group=ranks.trainers_host)
+    if not any(by_rank):
+        return plan
+    plan = replace(plan, plain_kernels=tuple(sorted(set().union(*by_rank))))
+    return share(plan_again(config, architecture, find_hardware(config), plan), ranks.trainers_host)
+
+
 def _pin_model(config: Config, stored: dict[str, Any]) -> None:
     """A resume reads the same hub commit. If a local model has gone, a checkpoint has all that is needed of it."""
     COMMITS.clear()
@@ -191,7 +203,6 @@ def _work(
     orders = link.receive_one()  # the data, the rewards and the folder are in order
     if isinstance(orders, Exit):
         return orders
-    link.enter("starting")
     if ranks.trains and config.save_every and not _appears(Path(orders.out, "config.json")):
         raise UserError(f"rank {ranks.rank} cannot see {orders.out}. Put --out on a disk that all trainers share.")
     weight_files(config.model)  # other machines may have to download them

@@ -31,6 +31,7 @@ from nanogrpo.output.monitor import Monitor
 from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, stored_record
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
+from nanogrpo.planning.disk import check_disk
 from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
 from nanogrpo.policy.teacher import check_teacher
@@ -95,6 +96,8 @@ class Startup:
         prepare = self.sampling if not self.plan.trainers else self.replay if config.replay else self.training
         scheduler, out = prepare()
         is_finished = out.is_finished(scheduler.last_step)
+        if self.plan.trainers and not is_finished:
+            check_disk(config, self.architecture, self.plan.dtype, scheduler.last_step - out.step, out.path)
         out.record_start(self.users_files, self.inputs, trains=not is_finished)
         if is_finished:
             step = out.ending["step"]

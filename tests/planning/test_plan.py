@@ -20,7 +20,7 @@ from nanogrpo.planning import planner as planning
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.hardware import GIB, GPUS, Hardware, find_hardware, named_hardware
 from nanogrpo.planning.memory import Memory, kv_bytes_per_token
-from nanogrpo.planning.planner import Planner, make_plan
+from nanogrpo.planning.planner import Planner, make_plan, plan_again
 
 SMALL, MOE = "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B"
 
@@ -269,6 +269,24 @@ def test_an_fp8_cache_holds_twice_the_tokens():
     flags = "--recipe qwen3-8b --gpus 8 --gpu H100"
     plain, fp8 = plan_of(flags), plan_of(flags + ' --engine-args {"kv_cache_dtype":"fp8"}')
     assert fp8.rollout_kv_tokens == pytest.approx(2 * plain.rollout_kv_tokens, abs=256)
+
+
+def test_the_plan_counts_the_hosts_samples_under_way():
+    flags = "--recipe qwen3-1.7b-16k --gpus 8 --gpu H800 --top-p 0.95"
+    # 5 batches of 4,096 samples of 4,096 tokens, each with an id, a log-prob and 128 kept ids
+    assert f"{5 * 4096 * 4096 * 520 / GIB:.1f} GiB of samples under way" in explain(*job(flags), plan_of(flags))
+
+
+def test_kernels_that_gave_way_are_paid_for_with_recomputation_or_refused():
+    flags = "--recipe qwen3-8b --gpus 8 --gpu H100"
+    plan, memory = plan_of(flags), Memory(*job(flags))
+    without_liger = replace(plan, plain_kernels=("rms_norm", "swiglu"))
+    again = plan_again(*job(flags), without_liger)
+    assert sum(memory.training(again).values()) <= memory.budget < sum(memory.training(without_liger).values())
+    assert again.recompute_layers > plan.recompute_layers
+    long = f"{flags} --max-new-tokens 32768"
+    with pytest.raises(UserError, match="no fast kernel works here for attention"):
+        plan_again(*job(long), replace(plan_of(long), plain_kernels=("attention",)))
 
 
 def test_the_host_must_hold_what_is_offloaded_and_staged():

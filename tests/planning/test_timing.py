@@ -67,7 +67,8 @@ def test_the_estimate_is_near_the_simulator(simulated):
     config, model, hardware = job(f"--recipe {simulated.recipe} --gpus {simulated.gpus} --gpu {simulated.gpu}")
     simulation = Simulation(simulated, config)
     result = simulation.run()
-    estimate = step_time(replace(config, expect_tokens=round(result.mean_length)), model, hardware, simulation.plan)
+    told = replace(config, expect_tokens=round(result.mean_length), expect_flat=simulated.flat)
+    estimate = step_time(told, model, hardware, simulation.plan)
     assert estimate.seconds == pytest.approx(result.step_seconds, rel=0.2)
 
 
@@ -97,7 +98,8 @@ def test_the_plan_gives_a_labelled_time_and_speed_ups_that_hold():
 
 def test_a_resumed_run_plans_with_what_it_measured():
     config = job(f"{EIGHT_B} H100")[0]
-    lines = [{"step": 0}, {"response_length": 900, "flat_group_share": 0.5}, {"response_length": 1100}]
+    lines = [{"step": 0}, {"sampled_response_length": 900, "flat_group_share": 0.5}]
+    lines.append({"sampled_response_length": 1100, "response_length": 3000})
     measured = with_measurements(config, lines, drawn_first=16)
     assert (measured.expect_tokens, measured.expect_flat) == (1000, 0.5)
     assert with_measurements(config, lines, drawn_first=4).expect_flat < 0.4  # pilots are flat more often

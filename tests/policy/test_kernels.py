@@ -7,6 +7,7 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -227,6 +228,13 @@ def test_a_wrong_or_missing_kernel_gives_way_and_says_so(monkeypatch):
     chosen = kernels.choose_kernels(tiny.make_model("qwen3").config, torch.device("cpu"), torch.float32)
     assert isinstance(chosen.attention, flash.PlainAttention) and chosen.head is kernels.plain_head
     assert "off by 1.0%" in chosen.notes[0] and "no such kernel" in chosen.notes[1]
+    assert chosen.plain == ("attention", "head")
+
+
+def test_running_out_of_memory_is_no_reason_for_a_kernel_to_give_way(monkeypatch):
+    monkeypatch.setattr(kernels, "chunked_head", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        kernels.choose_kernels(tiny.make_model("qwen3").config, torch.device("cpu"), torch.float32)
 
 
 def test_a_grouped_product_that_leaves_an_idle_experts_gradient_unwritten_gives_way(monkeypatch):

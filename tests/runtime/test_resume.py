@@ -15,7 +15,11 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
+from bench.models import architecture
 from launch import Job, lines, refused, run, task
+from nanogrpo.config import Config
+from nanogrpo.errors import UserError
+from nanogrpo.planning.disk import check_disk
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -149,14 +153,34 @@ def test_a_replay_stopped_by_a_signal_ends_with_the_weights_of_an_unbroken_one(f
     assert max((other[name] - unbroken[name]).abs().max() for name in unbroken) < 1e-5
 
 
+def test_the_disk_must_hold_the_checkpoints_that_stay_and_one_being_written(tmp_path, monkeypatch):
+    def check(free_gb, steps=100, **flags):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**13, 0, free_gb * 1e9))
+        check_disk(Config(**flags), architecture("Qwen/Qwen3-8B"), "bfloat16", steps, tmp_path)
+
+    # A checkpoint has 98.3 GB, and the model 16.4.
+    with pytest.raises(UserError, match="need 393 GB.*295 GB with --keep-checkpoints 1.*16.4 GB with --save-every 0"):
+        check(390)
+    check(394)
+    check(115, steps=1)
+    check(17, save_every=0)
+    for step in 20, 40, 60:
+        (tmp_path / f"checkpoints/step-{step:06d}").mkdir(parents=True)
+    check(99)
+    with pytest.raises(UserError, match="need 98.3 GB"):
+        check(98)
+
+
 @pytest.mark.privileged
-def test_a_full_disk_is_named_and_the_checkpoint_before_resumes(finished, tmp_path):
+def test_a_small_disk_is_refused_and_one_that_fills_later_is_named(finished, tmp_path):
     size = sum(len(content) for content in digest(finished[0]).values())
     if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size + 700_000}", "tmpfs", tmp_path]).returncode:
         pytest.skip("needs the right to mount a small disk")
     try:
         flags = (*finished[1], "--steps", 7, "--out", shutil.copytree(finished[0], tmp_path / "out"))
-        error = refused("train.py", *flags)
+        before = digest(tmp_path / "out")
+        assert "with --save-every 0" in refused("train.py", *flags) and digest(tmp_path / "out") == before
+        error = refused("tests/support/with_fault.py", "disk looks empty", *flags)
         assert "cannot write the checkpoint" in error and "No space left" in error
         subprocess.run(["mount", "-o", "remount,size=100m", tmp_path], check=True)
         assert "resuming from step 6" in run("train.py", *flags)

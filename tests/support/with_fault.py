@@ -27,6 +27,16 @@ elif fault.startswith("wake"):
         return ((name, 0 * x if is_broken and name == "model.norm.weight" else x) for name, x in receive(self))
 
     WeightSync.current = current
+elif fault == "download":
+    from nanogrpo.policy import pretrained
+    from nanogrpo.runtime import supervisor
+
+    supervisor.SLOW_SECONDS, fingerprint = 0, pretrained.fingerprint
+    pretrained.fingerprint = lambda model: time.sleep(9) or fingerprint(model)
+elif fault == "disk looks empty":
+    import shutil
+
+    shutil.disk_usage = lambda path: (10**12, 0, 10**12)
 elif fault == "kernel":
     from nanogrpo.policy import kernels
 
