@@ -104,7 +104,7 @@ def triton_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: fl
 
 
 def liger_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Liger's kernel for Hopper and Blackwell, in which the logits never leave the chip."""
+    """Liger's fused kernel, in which the logits never leave the chip."""
     from liger_kernel.ops import fused_linear_scaled_cross_entropy as liger
 
     if liger._resolve_implementation(hidden.device, hidden.dtype) is liger._FusedLinearPPOFallbackFunction:
@@ -224,7 +224,8 @@ def candidates(
             (plain_grouped, True),
         ],
         "head": [
-            (liger_head, generation == 10 and dtype == torch.bfloat16),  # on an H100 it is slower: see bench/kernels.py
+            # On an H100 it is slower than the next, and rounds logits to fp16.
+            (liger_head, generation == 10 and dtype == torch.bfloat16),
             (triton_head, on_gpu),
             (chunked_head, True),
             (plain_head, True),

@@ -1,22 +1,18 @@
 """One trainer of a full-size job, with its engine: two steps of full-length answers, with generation around each.
 
-It is rank 0, and the only process. The stub NCCL waits for no peer, and torch's fake back end stands in for gloo.
+It is rank 0, and the only process.
 """
 
 import nanogrpo.runtime.script  # noqa: F401  # isort: skip  # before torch, as in train.py
 
 import gc
-import os
 import time
 from dataclasses import replace
 from statistics import median
 from types import SimpleNamespace
 
 import numpy as np
-import torch
-import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg
-from on_null_gpu import after_import, around, note
+from on_null_gpu import note
 
 from bench.trace import fullest_batch
 from nanogrpo.config import parse
@@ -35,32 +31,10 @@ from nanogrpo.sample import Decoding, Sample
 from nanogrpo.sampler import Sampler
 from nanogrpo.sync import WeightSync
 from nanogrpo.train import build_trainer
+from tests.null_gpu.faked_world import join_faked_world
 
 MICRO_BATCHES = 3  # gradients accumulate from the second on, and with one reduction a step the last differs again
 DECODE_STEPS = 48
-
-
-@after_import("vllm.distributed.parallel_state")
-def ask_no_peer_where_it_is(module):
-    module.in_the_same_node_as = lambda group, source_rank=0: [rank == source_rank for rank in range(group.size())]
-
-
-@after_import("vllm.distributed.device_communicators.shm_broadcast")
-def wait_for_no_reader(module):
-    module.MessageQueue.create_from_process_group = staticmethod(lambda *args, **kwargs: None)
-
-
-def join_faked_world():
-    @around(dist, "new_group")
-    def _(new_group, *args, backend=None, **options):
-        return new_group(*args, backend="cpu:fake" if backend == "gloo" else backend, **options)
-
-    os.environ["VLLM_ALLREDUCE_USE_SYMM_MEM"] = "0"  # it would wait for its peers' memory
-    torch.cuda.set_device(0)
-    dist.init_process_group(
-        "cpu:fake,cuda:nccl", store=dist.HashStore(), rank=0, world_size=int(os.environ["WORLD_SIZE"])
-    )
-    return torch.device("cuda", 0)
 
 
 def cpu_seconds(function, *args):

@@ -227,7 +227,7 @@ def watch_trainer(module):
             size = 1 + self.ranks.rank
             dist.all_reduce(torch.zeros(size, device=self.ranks.device), group=self.ranks.trainers.get_group())
         result = step(self, *args)
-        note("step", tensors=torch.cuda.memory_allocated())
+        note("step" if result else "step given up", tensors=torch.cuda.memory_allocated())
         return result
 
     @around(torch.autograd, "backward")

@@ -46,12 +46,14 @@ class Job:
     flags: str = ""
     model: str = DENSE
     full_size: bool = False  # one trainer of the ranks runs alone. Otherwise all run train.py, with two layers.
+    script: str = "full_size.py"  # what that trainer runs
     resumes: bool = False
     environment: dict = field(default_factory=dict)
 
 
 JOBS = {
     "main": Job("H100", 3, "--rollout-gpus 1", resumes=True, environment={"NULL_MANY_SAMPLES": "1"}),
+    "readme": Job("H100", 8, full_size=True, script="with_faked_peers.py", environment={"NULL_ANSWER_TOKENS": 1700}),
     "a100": Job("A100", 2, "--rollout-gpus 1"),
     "fast": Job("H100", 1, "--fast"),
     "lora": Job("H100", 1, "--lora-rank 32 --kl-coef 0.01"),
@@ -124,7 +126,7 @@ def model_folder(job):
     return folder
 
 
-def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600):
+def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600, status=0):
     """Run the source in `tree`, with its home and temporary folders in `disks`. Returns what it printed."""
     lib = build_stubs()
     shutil.rmtree(logs, ignore_errors=True)
@@ -152,7 +154,7 @@ def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600):
         environment |= dict(
             NULL_ALONE=1, RANK=0, LOCAL_RANK=0, WORLD_SIZE=job.ranks, LOCAL_WORLD_SIZE=min(job.ranks, 8)
         )
-        command = [HERE / "on_null_gpu.py", HERE / "full_size.py"]
+        command = [HERE / "on_null_gpu.py", HERE / job.script]
     else:
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         command = [*torchrun, "--nproc_per_node", job.ranks, HERE / "on_null_gpu.py", "train.py"]
@@ -173,7 +175,7 @@ def launch(job, flags, logs, tree=ROOT, disks=SCRATCH, timeout=3600):
         output += line
     watchdog.cancel()
     faults = re.findall("NULL GPU FAULT: (.*)", output)
-    if process.wait() or faults:
+    if process.wait() != status or faults:
         raise Failure("; ".join(dict.fromkeys(faults)) or f"it crashed or hung, with status {process.wait()}")
     return output
 
@@ -246,6 +248,15 @@ def check_full_size(output, logs):
         raise Failure("a kernel gave way")
 
 
+def check_readme(output, logs):
+    tuned_path = "4 train and lend, 4 only generate", "engine: vllm", "FlashAttention4", "liger_rms_norm", "triton_head"
+    expected = *tuned_path, "evaluation at step 0", "step 3/100"
+    faults = [f"it never said {text!r}" for text in expected if text not in output]
+    faults += [*memory_faults(0, events_of(logs, 0)), *re.findall(".*gives way.*", output)]
+    if faults:
+        raise Failure("; ".join(faults))
+
+
 def small_flags(out):
     rewards = ["--reward", ROOT / "bench/jobs.py:never_flat", "--reward-workers", 1]
     return [*rewards, "--eval-every", 0, "--steps", 3, "--save-every", 0, "--out", out]
@@ -255,11 +266,14 @@ def rehearse(name, flags=()):
     """Returns the folder of its logs."""
     job = JOBS[name]
     logs, out = SCRATCH / "logs" / name, SCRATCH / "out" / name
+    shutil.rmtree(out, ignore_errors=True)
+    if job.script == "with_faked_peers.py":
+        check_readme(launch(job, ["--save-every", 0, "--out", out, *flags], logs, status=128 + signal.SIGINT), logs)
+        return logs
     if job.full_size:
         output = launch(job, ["--save-every", 0, *flags], logs)  # this host need not hold a checkpoint
         check_full_size(output, logs)
         return logs
-    shutil.rmtree(out, ignore_errors=True)
     saving = ["--save-every", 20, "--keep-checkpoints", 1] * job.resumes
     try:
         for steps in (3, 5) if job.resumes else (3,):

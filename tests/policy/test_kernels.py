@@ -103,6 +103,8 @@ def lacks_cutlass(where):
 
 
 def head_inputs(kernel, where, dtype, tokens=40, vocabulary=4224):
+    if kernel is kernels.liger_head and where == "cuda" and torch.cuda.get_device_capability()[0] == 9:
+        pytest.skip("the trainer does not use it on Hopper, where it rounds logits to fp16")
     if kernel is kernels.liger_head and lacks_cutlass(where):
         pytest.skip("needs nvidia-cutlass-dsl")
     torch.manual_seed(0)
