@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from nanogrpo.policy.lora import is_adapter
@@ -51,4 +52,10 @@ def whole(
         mesh = parameter.device_mesh
         placements = parameter.placements
         shape = parameter.shape
-        yield name, DTensor.from_local(shard, mesh, placements, shape=shape, stride=parameter.stride()).full_tensor()
+        if placements == (Shard(0),) and mesh.size() > 1 and shape[0] % mesh.size() == 0:
+            tensor = shard.new_empty(shape)  # FSDP alone: this takes a fraction of the host's time in `full_tensor`
+            dist.all_gather_into_tensor(tensor, shard, group=mesh.get_group())
+        else:
+            tensor = DTensor.from_local(shard, mesh, placements, shape=shape, stride=parameter.stride()).full_tensor()
+        yield name, tensor
+        del tensor
