@@ -1,6 +1,6 @@
 """SIMULATED throughput at the recipes' sizes: the real scheduler and planner, on a model of the GPUs' costs.
 
-    python -m bench.simulate [--recipes NAME ...]
+    python -m bench.simulate [--recipes NAME ...]    the README's job is named readme
 
 The costs are the assumptions at the top of nanogrpo/planning/timing.py. None has been checked on a GPU.
 """
@@ -10,12 +10,15 @@ from typing import Any
 
 import tyro
 
-from bench.simulation import Job, Result, Simulation
+from bench.simulation import Job, Result, Simulation, countdown
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.planning.timing import step_time
 
+README_MODEL = "Qwen/Qwen3-8B"
 JOBS = [
+    countdown("H100"),
+    countdown("A100-80G"),
     Job("one-gpu", 1, "RTX 4090", mean=1500, sigma=0.8),
     Job("qwen3-8b-lora", 1, "H100", mean=4000, sigma=0.8),
     Job("qwen3-8b", 8, "A100-80G", mean=3000, sigma=0.7),
@@ -27,7 +30,9 @@ JOBS = [
 
 def compare(job: Job, max_staleness: int) -> tuple[str, str]:
     """A row of each table."""
-    config = Config(recipe=job.recipe, gpu=job.gpu, eval_every=0, max_staleness=max_staleness)
+    task: Any = {"recipe": job.recipe} if job.recipe else {"model": README_MODEL}
+    config = Config(**task, gpu=job.gpu, eval_every=0, max_staleness=max_staleness)
+    name = f"`{job.recipe}`" if job.recipe else "the README's job"
 
     def speed(full_cache: bool = False, **changes: Any) -> float:
         try:
@@ -38,13 +43,13 @@ def compare(job: Job, max_staleness: int) -> tuple[str, str]:
     default = Simulation(job, config)  # the planner is not told how long the answers are
     plan = default.plan
     result: Result = default.run()
-    told = replace(config, expect_tokens=round(result.mean_length), expect_flat=job.flat)
+    told = replace(config, expect_tokens=round(result.mean_length), expect_flat=job.flat) if job.recipe else config
     estimate = step_time(told, default.costs.architecture, default.costs.hardware, plan).seconds
 
     splits = [(count, lend) for count in range(0, job.gpus, max(1, job.gpus // 8)) for lend in (True, False)]
     best, rollout, lend = max((speed(rollout_gpus=count, lend=lend), count, lend) for count, lend in splits)
     first = (
-        f"| `{job.recipe}`, {job.gpus} x {job.gpu} | {job.mean:,} "
+        f"| {name}, {job.gpus} x {job.gpu} | {job.mean if job.recipe else config.expected_tokens:,} "
         f"| {result.speed:,.0f} ({plan.trainers} + {plan.rollout_gpus}) | {result.idle_share:.1%} "
         f"| {best:,.0f} ({job.gpus - rollout} + {rollout}{'' if lend else ', no lending'}) | {result.speed / best:.2f} "
         f"| {result.step_seconds:,.0f} | {estimate:,.0f} |"
@@ -56,18 +61,20 @@ def compare(job: Job, max_staleness: int) -> tuple[str, str]:
 
     replacing = colocated()
     oversampling = colocated(keep_flat_groups=True, prompts_per_step=round(config.prompts_per_step / (1 - job.flat)))
-    ours = result.speed, speed(fast=True), speed(fast=True, pilot_samples=4)
+    ours = result.speed, speed(fast=True)
     ratios = (f"{one:,.0f}: {one / replacing:.2f}, {one / oversampling:.2f}" for one in ours)
-    return first, f"| `{job.recipe}` | {replacing:,.0f} | {oversampling:,.0f} | {' | '.join(ratios)} |"
+    return first, f"| {name}, {job.gpu} | {replacing:,.0f} | {oversampling:,.0f} | {' | '.join(ratios)} |"
 
 
 def main(recipes: tuple[str, ...] = (), max_staleness: int = Config.max_staleness) -> None:
     print("All figures are SIMULATED: response tokens trained for each second and GPU.\n", flush=True)
-    splits, baselines = zip(*(compare(job, max_staleness) for job in JOBS if job.recipe in recipes or not recipes))
+    splits, baselines = zip(
+        *(compare(job, max_staleness) for job in JOBS if (job.recipe or "readme") in recipes or not recipes)
+    )
     print("| recipe | mean answer | default | idle | best split | ratio | step, s | planner's estimate, s |")
     print("|---" * 8 + "|", *splits, sep="\n")
-    print("\n| recipe | colocated, replacing | colocated, oversampling | default | `--fast` | `--fast`, pilot of 4 |")
-    print("|---" * 6 + "|", *baselines, sep="\n")
+    print("\n| recipe | colocated, replacing | colocated, oversampling | default | `--fast` |")
+    print("|---" * 5 + "|", *baselines, sep="\n")
 
 
 if __name__ == "__main__":

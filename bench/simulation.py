@@ -25,12 +25,19 @@ ZEROS = np.zeros(2**16, np.int32)
 
 @dataclass(frozen=True)
 class Job:
-    recipe: str
+    recipe: str | None  # None is the README's job
     gpus: int
     gpu: str
     mean: int  # of the answers' log-normal lengths, before the limit cuts them
     sigma: float
     flat: float = 0.4  # of whole groups
+    prompts_share: float = 0.5  # of the variance of a length's logarithm
+    fails_by_length: bool = False  # an answer is right unless it is truncated
+
+
+def countdown(gpu: str) -> Job:
+    """The README's job, with the lengths and the share of flat groups that recipes.py expects of it."""
+    return Job(None, 8, gpu, mean=2760, sigma=1.3, flat=0.65, prompts_share=0.75, fails_by_length=True)
 
 
 @dataclass(frozen=True)
@@ -68,12 +75,18 @@ class Simulation:
         self.decode_steps_at_once = max(64, job.mean // 32)
 
         random = np.random.default_rng(0)
-        shape = (4 * (self.steps + config.max_staleness + 2) * config.prompts_per_step, config.group_size)
-        noise = (random.normal(size=(shape[0], 1)) + random.normal(size=shape)) / 2**0.5  # half of it is the prompt's
+        shape = (
+            round(2.4 / (1 - job.flat)) * (self.steps + config.max_staleness + 2) * config.prompts_per_step,
+            config.group_size,
+        )
+        noise = job.prompts_share**0.5 * random.normal(size=(shape[0], 1))
+        noise = noise + (1 - job.prompts_share) ** 0.5 * random.normal(size=shape)
         lengths = np.exp(job.sigma * noise.ravel() - job.sigma**2 / 2) * job.mean
         self.lengths = lengths.astype(int).clip(1, config.max_new_tokens)
         spread = timing.pass_rate_shape(config.group_size, job.flat)
         self.rewards = (random.random(shape) < random.beta(spread, spread, (shape[0], 1))).ravel().tolist()
+        if job.fails_by_length:
+            self.rewards = (self.lengths < config.max_new_tokens).tolist()
 
         prompt = Prompt("", ZEROS[: timing.PROMPT_TOKENS], "", None, "simulated")
         self.scheduler = Scheduler(config, self.plan, lambda _: prompt, last_step=10**9)

@@ -273,6 +273,8 @@ class Planning:
     """Gbit/s between machines, for each machine; unset, 200 for each of its GPUs."""
     expect_tokens: int | None = None
     """The mean answer, for the time model; unset, as measured, or Countdown's, or a quarter of the limit."""
+    expect_trained_tokens: int | None = None
+    """The mean answer in the groups that are trained on, likewise; unset, as measured, or as the one above."""
     expect_flat: float | None = None
     """The share of flat groups, likewise; unset, as measured, or Countdown's, or 0.4."""
     force: bool = False
@@ -324,16 +326,21 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
     @property
     def expected_tokens(self) -> float:
-        return min(self.expect_tokens or self._expectations[0], self.max_new_tokens)
+        usual = self._expected_of_task.get("tokens", self.max_new_tokens / 4)
+        return min(self.expect_tokens or usual, self.max_new_tokens)
+
+    @property
+    def expected_trained_tokens(self) -> float:
+        usual = self.expect_tokens or self._expected_of_task.get("trained_tokens", self.expected_tokens)
+        return min(self.expect_trained_tokens or usual, self.max_new_tokens)
 
     @property
     def expected_flat(self) -> float:
-        return self._expectations[1] if self.expect_flat is None else self.expect_flat
+        return self._expected_of_task.get("flat", USUAL_FLAT_SHARE) if self.expect_flat is None else self.expect_flat
 
     @property
-    def _expectations(self) -> tuple[float, float]:
-        usual = self.max_new_tokens / 4, USUAL_FLAT_SHARE
-        return TASK_EXPECTATIONS.get((_only_source(self.data), self.max_new_tokens), usual)
+    def _expected_of_task(self) -> dict[str, float]:
+        return TASK_EXPECTATIONS.get((_only_source(self.data), self.max_new_tokens), {})
 
     @property
     def given_pass_reward(self) -> float | None:
@@ -386,7 +393,8 @@ POSITIVE = """
     advantage_clip reward_clip importance_cap minibatches adam_eps max_grad_norm eval_prompts eval_samples gpus
     eval_top_p eval_max_new_tokens engine_tp tp cp ep tokens_per_gpu keep_checkpoints profile_step stall_timeout
     network_gbps trust_region
-    reward_concurrency expect_tokens lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars
+    reward_concurrency expect_tokens expect_trained_tokens
+    lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars
 """.split()
 LIMITS = {
     **dict.fromkeys(["gpus", "reward_workers", "tool_workers"], 1024),

@@ -80,5 +80,5 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 # What a built-in task brings, when it is all that is trained on. Qwen3's card advises against greedy thinking.
 TASK_EVALUATIONS: dict[str, dict[str, Any]] = {"countdown": dict(eval_temperature=0.6, eval_top_p=0.95, eval_top_k=20)}
-# By task and --max-new-tokens: the mean answer, and the share of flat groups. They are expected of Qwen3, not measured.
-TASK_EXPECTATIONS = {("countdown", 4096): (1700, 0.65)}
+# By task and --max-new-tokens. These are expected of Qwen3, and not measured. Its flat groups are mostly short ones.
+TASK_EXPECTATIONS = {("countdown", 4096): dict(tokens=1700, trained_tokens=2800, flat=0.65)}

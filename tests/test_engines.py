@@ -74,6 +74,13 @@ def test_vllm_with_the_model_runner_and_the_scheduler_of_a_gpu(models):
 
 
 @vllm
+def test_a_request_that_vllm_preempts_keeps_its_log_probs_kept_tokens_and_routes(models):
+    found = findings("tests/support/on_v2_runner.py", "tests/support/on_full_cache.py", models / "moe")
+    assert found["preempted"] > 0
+    assert found["samples"] == [{"tokens": 12, "log-probs": True, "kept tokens": True, "routes": True}] * 4
+
+
+@vllm
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 def test_drafts_change_no_log_prob(models, where):
     runner = ["tests/support/on_v2_runner.py"] if where == "cpu" else []

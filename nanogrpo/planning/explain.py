@@ -179,7 +179,8 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
         f"Estimate, from others' published figures: a step takes about {_duration(time.seconds)}. Trainers train for "
         f"{_duration(time.training)} of that, and {rest} for {_duration(time.seconds - time.training)}.",
         limits[time.limit],
-        f"It is for --expect-tokens {config.expected_tokens:.0f} and --expect-flat {config.expected_flat:g}"
+        f"It is for --expect-tokens {config.expected_tokens:.0f}, --expect-trained-tokens "
+        f"{config.expected_trained_tokens:.0f} and --expect-flat {config.expected_flat:g}"
         + ("." if hardware.flops else ", at an A100's speed, since this GPU's is not known."),
     ]
     if hardware.gpus > 1:

@@ -46,7 +46,7 @@ NETWORK_GBPS_PER_GPU = 200
 HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a machine
 PROMPT_TOKENS = 200
 SKIPPED_SHARE = 0.5  # of the flat groups, under --skip-flat
-REPLACEMENT_DELAY = 3  # a group that replaces a dropped one starts late; fitted to the simulator
+REPLACEMENT_DELAY = 1.8  # a group that replaces a dropped one starts late; fitted to the simulator
 # The host's time, as measured without a GPU: see bench/gpu_host.py. A GPU waits if the host is slower.
 HOST_DECODE_SECONDS = 0.0025
 HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
@@ -211,12 +211,15 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     costs = Costs(config, architecture, hardware, plan)
     batch = config.prompts_per_step * config.group_size
     prompt, lengths = _usual_lengths(config)
-    trained_tokens = batch * lengths.mean()
-    training = costs.training(prompt, lengths) * batch / len(lengths)
+    trained = lengths
+    if config.drops_flat_groups:
+        trained = _lengths(config.expected_trained_tokens, config.max_new_tokens, len(lengths))
+    trained_tokens = batch * trained.mean()
+    training = costs.training(prompt, trained) * batch / len(trained)
     if not plan.engine:
         return StepTime(training, training, "trainers", trained_tokens)
 
-    tokens = trained_tokens * sampled_for_each_trained(config)
+    tokens = batch * lengths.mean() * sampled_for_each_trained(config)
     context = mean_context(config)
     staleness = config.max_staleness
     prefill_again = costs.prefill(np.array(context)) if staleness else 0  # of a sample that a lender hands back
@@ -245,7 +248,8 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
         """With more under way each is slower, and a batch's longest answer would be too stale."""
         decoding = step if rollout_engines and staleness else step - away
         dropped = drawn_flat(config, config.expected_flat)
-        steps_allowed = (staleness + (step - away) / decoding) / (1 + REPLACEMENT_DELAY * dropped / (1 + staleness))
+        delay = REPLACEMENT_DELAY * dropped / (1 - dropped)  # a replacement may be dropped in its turn
+        steps_allowed = (staleness + (step - away) / decoding) / (1 + delay / (1 + staleness))
         return steps_allowed * tokens / lengths.max()
 
     throughput = _least(lambda step: generated(step, inf) >= tokens, away, 1e9)
@@ -321,14 +325,15 @@ def _flat_share(size: int, shape: float) -> float:
 
 
 def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: int) -> Config:
-    """Fill in --expect-tokens and --expect-flat from a run's last metrics. Its groups began with `drawn_first`."""
+    """Fill in the --expect flags from a run's last metrics. Its groups began with `drawn_first`."""
 
     def mean(name: str) -> float | None:
         values = [line[name] for line in lines[-10:] if line.get(name) is not None]
         return sum(values) / len(values) if values else None
 
     if config.expect_tokens is None and (length := mean("sampled_response_length")):
-        config = replace(config, expect_tokens=max(1, round(length)))
+        trained = config.expect_trained_tokens or round(mean("response_length") or length)
+        config = replace(config, expect_tokens=round(length), expect_trained_tokens=trained)
     if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
         flat /= 1 - SKIPPED_SHARE * (1 - flat) * config.skip_flat  # with those that were skipped
         config = replace(config, expect_flat=round(min(flat_share(config.group_size, drawn_first, flat), 0.99), 2))

@@ -10,7 +10,7 @@ import torch
 from test_plan import MOE, cpu, job, plan_of, refusal
 
 import tiny
-from bench.simulation import Job, Simulation
+from bench.simulation import Job, Simulation, countdown
 from nanogrpo.engine import _cheaper_decoding
 from nanogrpo.errors import UserError
 from nanogrpo.output.timeline import Timeline
@@ -72,6 +72,19 @@ def test_the_estimate_is_near_the_simulator(simulated):
     assert estimate.seconds == pytest.approx(result.step_seconds, rel=0.2)
 
 
+@pytest.mark.parametrize("gpu", ["H100", "A100-80G"])
+def test_the_readmes_job_gets_the_best_split_and_a_fair_estimate_before_and_after_a_resume(gpu):
+    """bench.simulate tries every split. These three are the best by far."""
+    config, model, hardware = job(f"--model Qwen/Qwen3-8B --gpus 8 --gpu {gpu} --eval-every 0")
+    results = {count: Simulation(countdown(gpu), replace(config, rollout_gpus=count)).run() for count in (3, 4, 5)}
+    line = {"sampled_response_length": results[4].mean_length, "response_length": 2850, "flat_group_share": 0.64}
+    for told in config, with_measurements(config, [line], drawn_first=8):
+        plan = make_plan(told, model, hardware)
+        result = results[plan.rollout_gpus]
+        assert result.speed >= 0.98 * max(one.speed for one in results.values())
+        assert step_time(told, model, hardware, plan).seconds == pytest.approx(result.step_seconds, rel=0.2)
+
+
 def test_the_split_and_the_expert_layout_are_the_fastest_and_the_reason_is_true():
     for flags in "--recipe qwen2.5-7b-12k --gpus 8 --gpu H100", "--gpus 8 --gpu H100 --no-lend":
         assert seconds(flags) <= 1.02 * min(seconds(f"{flags} --rollout-gpus {count}") for count in range(1, 7))
@@ -101,7 +114,7 @@ def test_a_resumed_run_plans_with_what_it_measured():
     lines = [{"step": 0}, {"sampled_response_length": 900, "flat_group_share": 0.5}]
     lines.append({"sampled_response_length": 1100, "response_length": 3000})
     measured = with_measurements(config, lines, drawn_first=16)
-    assert (measured.expect_tokens, measured.expect_flat) == (1000, 0.5)
+    assert (measured.expect_tokens, measured.expect_trained_tokens, measured.expect_flat) == (1000, 3000, 0.5)
     assert with_measurements(config, lines, drawn_first=4).expect_flat < 0.4  # pilots are flat more often
     assert with_measurements(replace(config, expect_tokens=7), lines, 16).expect_tokens == 7
 
