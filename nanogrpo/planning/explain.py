@@ -14,7 +14,7 @@ from nanogrpo.planning import decoding
 from nanogrpo.planning.disk import checkpoint_bytes, peak_bytes
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total
-from nanogrpo.planning.planner import NOTICEABLE_GAIN, Planner, make_plan
+from nanogrpo.planning.planner import TIE, Planner, make_plan
 from nanogrpo.planning.timing import network_gbps, step_time
 from nanogrpo.scheduler import KV_FILL
 
@@ -159,12 +159,12 @@ def _why(name: str, config: Config, architecture: PreTrainedConfig, hardware: Ha
         )
     rival = min(others, key=planner.seconds)
     ratio = planner.seconds(rival) / planner.seconds(plan)
-    if ratio > NOTICEABLE_GAIN:
+    if ratio > TIE:
         return f"the fastest by the estimate; a step with {getattr(rival, name)} would take {ratio:.2f} times as long"
     tie_break = "the widest" if name == "ep" else "the nearest to a quarter of the GPUs"
     if name != "ep" and not config.max_staleness:
         tie_break = "the fewest"
-    return f"{tie_break} of those that the estimate puts within 2% of the fastest"
+    return f"{tie_break} of those that the estimate puts within 1% of the fastest"
 
 
 def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> list[str]:

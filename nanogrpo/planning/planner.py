@@ -20,7 +20,8 @@ from nanogrpo.planning.timing import step_time
 from nanogrpo.scheduler import KV_FILL
 
 KV_BLOCK_TOKENS = 128
-NOTICEABLE_GAIN = 1.02  # the time model cannot tell closer plans apart
+NOTICEABLE_GAIN = 1.02  # --fast takes no fp8 that gains less
+TIE = 1.01  # the time model cannot tell closer layouts apart
 CPU_KV_BYTES = 1.5 * GIB
 VLLM_CPU_HEAD_DIMS = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 SIZE_RULES = {
@@ -192,7 +193,7 @@ class Planner:
         if not (self.training and self.hardware.is_gpu) or self.shortfall(plan)[1] > 0:
             return plan
         times = {rival: self.seconds(rival) for rival in self.rivals(plan)}
-        as_fast = [rival for rival in times if times[rival] <= NOTICEABLE_GAIN * min(times.values())]
+        as_fast = [rival for rival in times if times[rival] <= TIE * min(times.values())]
         return min(as_fast, key=self.preference)
 
     def rivals(self, plan: Plan) -> list[Plan]:
