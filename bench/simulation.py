@@ -48,6 +48,13 @@ class Result:
     mean_length: float
 
 
+def pass_rate_shape(size: int, flat: float) -> float:
+    """Prompts' pass rates follow Beta(a, a). This is the a that leaves that share of groups flat."""
+    shapes = np.geomspace(1e-3, 1e3, 10_000)[:, None]
+    flat_shares = 2 * ((shapes + np.arange(size)) / (2 * shapes + np.arange(size))).prod(1)
+    return shapes[np.argmax(flat_shares <= flat), 0]
+
+
 class Engine:
     def __init__(self, kv_tokens: int) -> None:
         self.kv_tokens = kv_tokens
@@ -83,7 +90,7 @@ class Simulation:
         noise = noise + (1 - job.prompts_share) ** 0.5 * random.normal(size=shape)
         lengths = np.exp(job.sigma * noise.ravel() - job.sigma**2 / 2) * job.mean
         self.lengths = lengths.astype(int).clip(1, config.max_new_tokens)
-        spread = timing.pass_rate_shape(config.group_size, job.flat)
+        spread = pass_rate_shape(config.group_size, job.flat)
         self.rewards = (random.random(shape) < random.beta(spread, spread, (shape[0], 1))).ravel().tolist()
         if job.fails_by_length:
             self.rewards = (self.lengths < config.max_new_tokens).tolist()
@@ -174,7 +181,7 @@ class Simulation:
         fits[self.plan.engine_max_samples :] = False
         drawn = np.minimum(left, self.decode_steps_at_once) * fits
         missing = context[fits & (cached == 0)]
-        sharers = np.where(missing == timing.PROMPT_TOKENS, self.config.pilot_samples or self.config.group_size, 1)
+        sharers = np.where(missing == timing.PROMPT_TOKENS, self.config.group_size, 1)
         seconds = (self.costs.prefill(missing) / sharers).sum() if len(missing) else 0
         longest = drawn.max()
         samples = drawn.sum() / longest

@@ -61,8 +61,6 @@ class Sampling:
     """Groups in a batch."""
     group_size: int = 8
     """Samples for each prompt."""
-    pilot_samples: int | None = None
-    """Draw this many of a group first, and the rest only if their rewards differ."""
     max_prompt_tokens: int = 1024
     """Longer prompts are dropped and counted."""
     max_new_tokens: int = 4096
@@ -487,13 +485,9 @@ def check_for_training(config: Config) -> None:
         raise UserError("--reward none leaves nothing to learn from. Name a --teacher, or a reward.")
     if config.group_size < 2 and not config.teacher:
         raise UserError("GRPO compares answers within a group, so --group-size must be at least 2.")
-    if config.pilot_samples is not None and not 2 <= config.pilot_samples < config.group_size:
-        raise UserError("--pilot-samples must be at least 2, and below --group-size.")
-    if (config.pilot_samples or config.skip_flat) and not config.drops_flat_groups:
-        drops = "--skip-flat avoids flat groups" if config.skip_flat else "--pilot-samples drops flat groups early"
-        raise UserError(
-            f"{drops}, and {'--teacher' if config.teacher else '--keep-flat-groups'} keeps them. Leave one out."
-        )
+    if config.skip_flat and not config.drops_flat_groups:
+        keeper = "--teacher" if config.teacher else "--keep-flat-groups"
+        raise UserError(f"--skip-flat avoids flat groups, and {keeper} keeps them. Leave one out.")
     if config.minibatches > config.prompts_per_step * config.group_size:
         raise UserError("--minibatches is above the number of samples in a batch. Lower it.")
     batches = min(config.max_staleness + 1, config.steps or (config.max_staleness + 1 if config.epochs else 100))

@@ -42,8 +42,6 @@ class EnvironmentPart(Protocol):
     def score(self, sample: Sample, group: Group, step: int, last_step: int, cursor: int) -> None:
         """The event is a Score."""
 
-    def compares_samples(self, source: str) -> bool: ...
-
 
 class MonitorPart(Protocol):
     """Logs and guards (output/)."""
@@ -157,11 +155,6 @@ class Coordinator:
 
     def take_score(self, id: int, score: Score) -> None:
         group = self.scheduler.unscored[id]
-        drawn = len(group.samples)
         group.samples[id].per_token = group.samples[id].per_token | score.per_token
         self.scheduler.scored(id, score)
         self.monitor.scored(group, id, score)
-        was_pilot = len(group.samples) > drawn
-        if was_pilot and self.environment.compares_samples(group.prompt.source):
-            for sample in self.scheduler.unscore(group):
-                self.score(sample)

@@ -93,7 +93,7 @@ class Scheduler:
         for sample in report.finished:
             self.mean_length += (len(sample.response_tokens) - self.mean_length) / 64
         if report.handed_back:
-            self.go_on([[sample] for sample in report.handed_back])
+            self.go_on(report.handed_back)
         if report.contexts is not None:
             for id, context in report.contexts.items():
                 engine.held[id] = max(int(self.plan.cached(context)), self.kv_cost(self.unscored[id].samples[id]))
@@ -113,7 +113,7 @@ class Scheduler:
             self.give(engine, [sample])
             self.outbox.append((engine.rank, Generate([sample])))
         else:
-            self.go_on([[sample]])
+            self.go_on([sample])
 
     def scored(self, id: int, score: Score) -> Group | None:
         """Returns the sample's group if that is now complete."""
@@ -123,40 +123,18 @@ class Scheduler:
         group.samples[id].reward_parts = score.parts
         if len(group.scores) < len(group.samples):
             return None
-        outcome = self.judge(group)
-        if self.is_pilot(group) and outcome not in ("flat", "failed"):
-            self.complete_pilot(group)
-            return None
-        group.outcome = outcome
+        group.outcome = self.judge(group)
         if group.position is None:
             self.open_evaluation -= 1
         elif group.outcome != "kept":
             del self.live[group.position]
         return group
 
-    def is_pilot(self, group: Group) -> bool:
-        return group.position is not None and len(group.samples) < self.config.group_size
-
-    def complete_pilot(self, group: Group) -> None:
-        """Its rewards differ, so the rest of the group is drawn, ahead of younger groups."""
-        first = next(iter(group.samples.values()))
-        ids = range(first.id + len(group.samples), first.id + self.config.group_size)
-        rest = [Sample(id, group.prompt.tokens, first.decoding) for id in ids]
-        group.samples |= zip(ids, rest)
-        self.unscored |= dict.fromkeys(ids, group)
-        self.go_on([rest])
-
-    def unscore(self, group: Group) -> list[Sample]:
-        """Forget a pilot's scores, for a reward that compares the whole group. Returns its samples."""
-        samples = [group.samples[id] for id in group.scores]
-        self.unscored |= dict.fromkeys(group.scores, group)
-        group.scores = {}
-        return samples
-
-    def go_on(self, entries: list[list[Sample]]) -> None:
-        """Queue work of groups that have begun, oldest first."""
-        self.waiting += sum(map(len, entries))
-        self.handed_back = deque(sorted([*self.handed_back, *entries], key=lambda entry: entry[0].id))
+    def go_on(self, samples: list[Sample]) -> None:
+        """Queue samples that have begun, oldest first."""
+        self.waiting += len(samples)
+        entries = [*self.handed_back, *([sample] for sample in samples)]
+        self.handed_back = deque(sorted(entries, key=lambda entry: entry[0].id))
 
     def judge(self, group: Group) -> str:
         from nanogrpo import loss  # only now, since it imports torch
@@ -248,7 +226,7 @@ class Scheduler:
         )
         while len(self.live) < batches * self.batch_size and self.next_position < (self.end or math.inf):
             position = self.next_position
-            ids = range(position * config.group_size, (position + 1) * config.group_size)[: config.pilot_samples]
+            ids = range(position * config.group_size, (position + 1) * config.group_size)
             if prompt := self.prompt_at(position):
                 self.live[position] = self.open_group(position, prompt, ids, decoding, self.new)
             self.next_position += 1

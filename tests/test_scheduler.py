@@ -35,9 +35,6 @@ class World:
             max_staleness=r.randint(0, 4), keep_flat_groups=r.random() < 0.3, lend=not rollout or r.random() < 0.7,
             eval_every=r.choice([0, 1, 3]), eval_samples=r.randint(1, 2),
         )  # fmt: skip
-        if not self.config.keep_flat_groups and r.random() < 0.5:
-            self.config = replace(self.config, group_size=r.randint(3, 6), pilot_samples=2)
-        self.rescores = r.random() < 0.5  # as for a reward that compares the whole group
         self.last_step, self.end = r.randint(1, 8), r.choice([None, r.randint(1, 30)])
         self.evaluation = [prompt_at(1000 + index) for index in range(r.randint(1, 3) if self.config.eval_every else 0)]
         self.flat_share, self.fail_share = r.choice([0, 0.3, 0.7]), r.choice([0, 0.05])
@@ -152,18 +149,12 @@ class World:
         sample = self.to_score.pop(self.random.randrange(len(self.to_score)))
         position = int(sample.prompt_tokens[0])
         reward = 0.5 if random.Random(position).random() < self.flat_share else self.random.random()
-        before = self.scheduler.unscored[sample.id]
-        drawn = len(before.samples)
         group = self.scheduler.scored(sample.id, Score(None if self.random.random() < self.fail_share else reward))
-        if len(before.samples) > drawn:
-            assert drawn == self.config.pilot_samples and len(set(before.rewards)) > 1
-            self.to_score += self.scheduler.unscore(before) if self.rescores else []
         if position >= 1000:
             assert set(sample.response_tokens) == {self.version} and self.version not in self.logged
             self.evaluations[self.version] += 1
         elif group and group.outcome != "kept":
             assert len(group.rewards) < len(group.samples) or len(set(group.rewards)) == 1  # never for being slow
-            assert group.outcome == "failed" or drawn == (self.config.pilot_samples or self.config.group_size)
             self.dropped.add(position)
 
 

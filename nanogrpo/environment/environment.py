@@ -70,10 +70,6 @@ class Environment:
         )
         self.scorer.submit(sample.id, attempt, list(group.samples))
 
-    def compares_samples(self, source: str) -> bool:
-        """Whether one of its rewards scores a whole group at once."""
-        return any(function.takes_group for function in self.scorer.functions[source])
-
     def reward_names(self, source: str) -> list[str]:
         return [function.name for function in self.scorer.functions[source]]
 

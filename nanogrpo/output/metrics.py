@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from statistics import fmean, stdev
 
 from nanogrpo.layout import Plan
@@ -66,14 +65,12 @@ class Sampled(Means):
         if report.contexts:
             self.add("kv_cache_use", [min(1, sum(map(cached, report.contexts.values())) / kv_tokens)])
 
-    def add_group(self, group: Group, pilot_samples: int | None) -> None:
+    def add_group(self, group: Group) -> None:
         self.errors += len(group.samples) - len(group.rewards)
         is_flat = group.outcome == "flat" or (group.outcome != "failed" and len(set(group.rewards)) == 1)
         self.add("flat_group_share", [is_flat])
         self.add("dropped_group_share", [group.outcome != "kept"])
         self.add_calls("", group)
-        if pilot_samples:  # each prompt must weigh the same, whether or not the rest was drawn
-            group = replace(group, scores={id: group.scores[id] for id in sorted(group.scores)[:pilot_samples]})
         rewards = [score.reward for score in group.scores.values()]
         self.add("sampled_reward", rewards)
         self.add(f"source/{group.prompt.source}/reward", rewards)

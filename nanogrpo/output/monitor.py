@@ -128,7 +128,7 @@ class Monitor:
         self.guard(self.guards.check_score, group, id, score)
 
     def add_sampled(self, group: Group) -> None:
-        self.sampled.add_group(group, self.config.pilot_samples)
+        self.sampled.add_group(group)
         self.outcomes[group.outcome] += 1
         if self.flat_prompts:
             self.flat_prompts.scored(group)
@@ -173,7 +173,7 @@ class Monitor:
         flops = stats.pop("flops")
         if self.config.replay:
             for group in groups:
-                self.sampled.add_group(group, None)
+                self.sampled.add_group(group)
         sampled = self.sampled.result()
         line = {"step": step, **metrics.of_batch(step, groups), **stats, **sampled}
         line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.peak_flops)

@@ -200,8 +200,7 @@ def _speed_ups(
 ) -> list[tuple[str, float]]:
     """Flags, each with its ratio of trained tokens a second, best first. Each is planned before it is offered."""
     changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1, "skip_flat": True}
-    changes |= {"pilot_samples": config.pilot_samples or 4, "max_staleness": 2 * config.max_staleness or 4}
-    changes |= {"rollout_gpus": None, "ep": None}
+    changes |= {"max_staleness": 2 * config.max_staleness or 4, "rollout_gpus": None, "ep": None}
     before = step_time(config, architecture, hardware, plan).seconds
     found = []
     for name, value in changes.items():

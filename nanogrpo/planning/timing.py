@@ -7,7 +7,7 @@ bench/simulate.py runs the real scheduler on the same costs, so it checks only h
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from math import inf, prod
+from math import inf
 from statistics import NormalDist
 from typing import Any
 
@@ -219,7 +219,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     if not plan.engine:
         return StepTime(training, training, "trainers", trained_tokens)
 
-    tokens = batch * lengths.mean() * sampled_for_each_trained(config)
+    tokens = batch * lengths.mean() / (1 - drawn_flat(config, config.expected_flat))
     context = mean_context(config)
     staleness = config.max_staleness
     prefill_again = costs.prefill(np.array(context)) if staleness else 0  # of a sample that a lender hands back
@@ -303,29 +303,8 @@ def drawn_flat(config: Config, flat: float) -> float:
     return (flat - skipped) / (1 - skipped) if config.drops_flat_groups else 0
 
 
-def sampled_for_each_trained(config: Config) -> float:
-    first = config.pilot_samples or config.group_size
-    flat = drawn_flat(config, flat_share(first, known_size=config.group_size, known_share=config.expected_flat))
-    return 1 + first / config.group_size * flat / (1 - flat)
-
-
-def flat_share(size: int, known_size: int, known_share: float) -> float:
-    """Of groups of `size`, from that of another size."""
-    return _flat_share(size, pass_rate_shape(known_size, known_share))
-
-
-@cache
-def pass_rate_shape(size: int, flat: float) -> float:
-    """Prompts' pass rates are taken to follow Beta(a, a). This is the a that leaves that share of groups flat."""
-    return _least(lambda shape: _flat_share(size, shape) <= flat, 1e-4, 1e4)
-
-
-def _flat_share(size: int, shape: float) -> float:
-    return min(0.999, 2 * prod((shape + index) / (2 * shape + index) for index in range(size)))
-
-
-def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: int) -> Config:
-    """Fill in the --expect flags from a run's last metrics. Its groups began with `drawn_first`."""
+def with_measurements(config: Config, lines: list[dict[str, Any]]) -> Config:
+    """Fill in the --expect flags from a run's last metrics."""
 
     def mean(name: str) -> float | None:
         values = [line[name] for line in lines[-10:] if line.get(name) is not None]
@@ -336,5 +315,5 @@ def with_measurements(config: Config, lines: list[dict[str, Any]], drawn_first: 
         config = replace(config, expect_tokens=round(length), expect_trained_tokens=trained)
     if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
         flat /= 1 - SKIPPED_SHARE * (1 - flat) * config.skip_flat  # with those that were skipped
-        config = replace(config, expect_flat=round(min(flat_share(config.group_size, drawn_first, flat), 0.99), 2))
+        config = replace(config, expect_flat=round(min(flat, 0.99), 2))
     return config

@@ -141,8 +141,7 @@ def _plan(config: Config, training: bool) -> tuple[Plan, PreTrainedConfig, Hardw
     _pin_model(config, stored)
     architecture = read_architecture(config)
     hardware = find_hardware(config)
-    drawn_first = stored.get("pilot_samples") or stored.get("group_size")
-    measured = with_measurements(config, stored_metrics(config), drawn_first) if drawn_first else config
+    measured = with_measurements(config, stored_metrics(config)) if stored else config
     plan = make_plan(measured, architecture, hardware, training)
     if os.environ.get("RANK", "0") == "0":
         describe = explain if config.plan else summarize

@@ -39,7 +39,7 @@ def test_a_failed_score_never_raises_a_mean(wrong):
         assert result["pass@1"] == pytest.approx(0.3) and result["error_share"] == pytest.approx(0.6)
     sampled = metrics.Sampled(FUNCTIONS)
     for rewards in [None, None], [1, wrong]:
-        sampled.add_group(group_of(rewards, outcome="failed"), None)
+        sampled.add_group(group_of(rewards, outcome="failed"))
     assert sampled.result()["sampled_reward"] == sampled.result()["reward/f"] == (1 + 3 * wrong) / 4
 
 
@@ -59,8 +59,8 @@ def test_repeated_rows_do_not_shrink_the_error():
 
 def test_length_and_cut_off_share_count_dropped_groups():
     sampled = metrics.Sampled(FUNCTIONS)
-    sampled.add_group(group_of([0, 0], outcome="flat", lengths=[9, 9]), None)
-    sampled.add_group(group_of([0, 1], lengths=[2, 4]), None)
+    sampled.add_group(group_of([0, 0], outcome="flat", lengths=[9, 9]))
+    sampled.add_group(group_of([0, 1], lengths=[2, 4]))
     result = sampled.result()
     assert [result[name] for name in ("sampled_cut_off_share", "sampled_response_length")] == [0.5, 6]
 

@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from test_plan import MOE, cpu, job, plan_of, refusal
@@ -17,7 +16,7 @@ from nanogrpo.output.timeline import Timeline
 from nanogrpo.planning import decoding
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.planning.timing import Costs, flat_share, step_time, with_measurements
+from nanogrpo.planning.timing import Costs, step_time, with_measurements
 
 EIGHT_B = "--recipe qwen3-8b --gpus 8 --gpu"
 
@@ -54,12 +53,6 @@ def test_slow_links_and_offload_cost_time_and_the_plan_says_what_it_assumed():
     assert step_time(config, model, hardware, replace(plan, offload=True)).training > 1.2 * training
 
 
-def test_flat_shares_at_other_sizes_follow_from_one():
-    rates = np.random.default_rng(0).beta(0.3, 0.3, 200_000)
-    exact = {size: (rates**size + (1 - rates) ** size).mean() for size in (4, 16)}
-    assert flat_share(4, known_size=16, known_share=exact[16]) == pytest.approx(exact[4], abs=0.005)
-
-
 @pytest.mark.parametrize(
     "simulated", [Job("one-gpu", 1, "RTX4090", 1500, 0.8), Job("qwen2.5-7b-12k", 8, "H100", 3000, 0.8)]
 )
@@ -78,7 +71,7 @@ def test_the_readmes_job_gets_the_best_split_and_a_fair_estimate_before_and_afte
     config, model, hardware = job(f"--model Qwen/Qwen3-8B --gpus 8 --gpu {gpu} --eval-every 0")
     results = {count: Simulation(countdown(gpu), replace(config, rollout_gpus=count)).run() for count in (3, 4, 5)}
     line = {"sampled_response_length": results[4].mean_length, "response_length": 2850, "flat_group_share": 0.64}
-    for told in config, with_measurements(config, [line], drawn_first=8):
+    for told in config, with_measurements(config, [line]):
         plan = make_plan(told, model, hardware)
         result = results[plan.rollout_gpus]
         assert result.speed >= 0.98 * max(one.speed for one in results.values())
@@ -104,7 +97,7 @@ def test_the_plan_gives_a_labelled_time_and_speed_ups_that_hold():
     text = explain(*job(flags), plan_of(flags))
     assert f"Estimate, from others' published figures: a step takes about {seconds(flags) / 60:.0f} minutes" in text
     speed_ups = dict(re.findall(r"  (--.*?) +([\d.]+) times as fast", text))
-    assert {"--fast", "--kl-coef 0", "--pilot-samples 4"} <= speed_ups.keys()
+    assert {"--fast", "--kl-coef 0", "--skip-flat"} <= speed_ups.keys()
     for change, gain in speed_ups.items():
         assert seconds(flags) / seconds(f"{flags} {change}") == pytest.approx(float(gain), abs=0.011)
 
@@ -113,10 +106,9 @@ def test_a_resumed_run_plans_with_what_it_measured():
     config = job(f"{EIGHT_B} H100")[0]
     lines = [{"step": 0}, {"sampled_response_length": 900, "flat_group_share": 0.5}]
     lines.append({"sampled_response_length": 1100, "response_length": 3000})
-    measured = with_measurements(config, lines, drawn_first=16)
+    measured = with_measurements(config, lines)
     assert (measured.expect_tokens, measured.expect_trained_tokens, measured.expect_flat) == (1000, 3000, 0.5)
-    assert with_measurements(config, lines, drawn_first=4).expect_flat < 0.4  # pilots are flat more often
-    assert with_measurements(replace(config, expect_tokens=7), lines, 16).expect_tokens == 7
+    assert with_measurements(replace(config, expect_tokens=7), lines).expect_tokens == 7
 
 
 def test_cheaper_decoding_is_refused_where_it_harms_or_cannot_work(monkeypatch):

@@ -1,7 +1,7 @@
 """Whole jobs on other frameworks' rewards, on checkpoints, and on changed flags. One process runs them all."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import pyarrow.parquet
 import pytest
@@ -29,9 +29,6 @@ def reward(completions, trainer_state, log_metric, **_):
 def flat_for_most(answer, response_tokens):
     return sum(map(int, response_tokens)) * (int(answer) % 3 == 0)
 
-def group_size(completions):
-    return [len(completions)] * len(completions)
-
 def hangs(response):
     import time; time.sleep(99)
 """
@@ -47,8 +44,6 @@ def jobs(models, tmp_path_factory):
     first += ("--eval-data", prompts, "--eval-prompts", 3, "--max-prompt-tokens", 128, "--force")
     first += ("--reward", f"{mine}:always_in_format", "math", f"{mine}:reward", f"{REWARDS}:varied,weight=0.1")
     checkpoint = folder / "first/checkpoints/step-000003"
-    pilot = ("train.py", *small, "--reward", f"{mine}:flat_for_most", f"{mine}:group_size", "--epochs", 1)
-    pilot += ("--pilot-samples", 2, "--group-size", 6, "--save-rollouts", "--out", folder / "pilot")
     commands = {
         "first": (*first, "--steps", 2),
         "system prompt": (*first, "--steps", 3, "--system-prompt", "", "--pass-reward", 1),
@@ -61,8 +56,6 @@ def jobs(models, tmp_path_factory):
                    "--lr-decay", "linear", "--out", folder / "epochs"),
         "long": ("train.py", *small, "--max-new-tokens", 700, "--temperature", 0.05, "--steps", 1, "--save-rollouts",
                  "--prompts-per-step", 1, "--keep-flat-groups", "--out", folder / "long"),
-        "pilot": (*pilot, "--steps", 2),
-        "pilot resumed": (*pilot, "--steps", 20),
         "hangs": ("rollout.py", *small, "--reward", f"{mine}:hangs", "--reward-timeout", 0.5,
                   "--out", folder / "hangs"),
     }  # fmt: skip
@@ -117,16 +110,6 @@ def test_the_learning_rate_decays_to_its_end_though_groups_are_dropped(jobs):
 def test_long_answers_reach_the_trainer_whole(jobs):
     [line] = lines(jobs[0] / "long/metrics.jsonl")
     assert line["response_length_max"] > 512 and line["logprob_gap"] < 1e-3
-
-
-def test_a_pilot_spares_flat_groups_and_a_trl_function_still_gets_the_whole_of_the_others(jobs):
-    folder, said = jobs
-    samples, metrics = (lines(folder / "pilot" / name) for name in ("rollouts.jsonl", "metrics.jsonl"))
-    assert "resuming from step 2" in said["pilot resumed"]
-    assert Counter(sample["prompt_id"] for sample in samples) == {f"prompts:{n}": 6 for n in range(0, 42, 3)}
-    assert {sample["reward_parts"]["group_size"] for sample in samples} == {6}
-    last_run = sum(line["generated_tokens"] - line["response_tokens"] for line in metrics[2:])
-    assert 0 < last_run <= 28 * 2 * 6  # 28 flat groups, of two samples of at most six tokens
 
 
 @pytest.mark.outside_data
