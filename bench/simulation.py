@@ -187,7 +187,7 @@ class Simulation:
         samples = drawn.sum() / longest
         step = self.costs.decode_step(samples, ((context + drawn / 2) * drawn).sum() / longest)
         engine.state = np.stack([context + drawn, left - drawn, fits], axis=1)
-        self.occupy(rank, seconds + step * longest / self.costs.tokens_per_step(samples), lambda: self.report(rank))
+        self.occupy(rank, seconds + step * longest, lambda: self.report(rank))
 
     def report(self, rank: int) -> None:
         engine = self.engines[rank]

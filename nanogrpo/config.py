@@ -209,8 +209,6 @@ class Layout:
     """Halve the KV cache, which long answers spend most of their time reading."""
     engine_weights: Literal["fp8"] | None = None
     """Halve the engine's weights; the trainer's stay as they are."""
-    draft_tokens: int | None = None
-    """Guess this many tokens a step from repeats in the text; the samples stay exact."""
     fast: bool = False
     """Turn on fp8 for the cache and the engine's weights, where it pays for this model and GPU."""
     tp: int | None = None
@@ -401,7 +399,6 @@ LIMITS = {
     **dict.fromkeys(["tokens_per_gpu", "top_k", "eval_top_k"], 2**24),
     **dict.fromkeys(["reward_timeout", "tool_timeout", "stall_timeout"], 10**9),
     "trust_region": 1,
-    "draft_tokens": 16,
     "lora_rank": 4096,
     "seed": 2**64,
 }

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from nanogrpo.config import MOST_KEPT_TOKENS, Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import Weights, linear_layers, parameter_shapes, windows_of
-from nanogrpo.layout import ADA, ALL_DRAFTS_UP_TO, ONE_DRAFT_UP_TO, PREFILL_TOKENS, Plan, Ranks
+from nanogrpo.layout import ADA, PREFILL_TOKENS, Plan, Ranks
 from nanogrpo.policy import vllm_workarounds as workarounds
 from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
@@ -70,6 +70,7 @@ class VllmEngine:
             "enable_return_routed_experts": self.reports_routes,
             "max_model_len": longest_sample,
             "block_size": block_tokens,
+            "speculative_config": None,  # some runners then draw at a wrong temperature
             "enable_sleep_mode": self.gpu and plan.trainers > 0,
             **_cheaper_decoding(plan, ranks.device),
         }
@@ -237,16 +238,4 @@ def _cheaper_decoding(plan: Plan, device: torch.device) -> dict[str, Any]:
         if device.type == "cuda" and options["quantization"] == "fp8_per_channel":
             # At each reload its default frees tensors that the CUDA graphs hold (vLLM issue 41670).
             options["moe_backend"] = "triton"
-    if plan.draft_tokens:
-        options["speculative_config"] = {
-            "method": "ngram_gpu",
-            "num_speculative_tokens": plan.draft_tokens,
-            "prompt_lookup_min": 1,
-            "prompt_lookup_max": 6,
-            "num_speculative_tokens_per_batch_size": [
-                (1, ALL_DRAFTS_UP_TO, plan.draft_tokens),
-                (ALL_DRAFTS_UP_TO + 1, ONE_DRAFT_UP_TO, 1),
-                (ONE_DRAFT_UP_TO + 1, 2**16, 0),
-            ],
-        }
     return options

@@ -13,9 +13,6 @@ FUSED_HEAD_CHUNK_TOKENS = 2048  # the same on a GPU, where a row needs no tempor
 PREFILL_TOKENS = 8192  # in one forward of an engine
 SYNC_BUCKET_BYTES = 2**27
 ADA = 8.9  # the first compute capability with fp8 arithmetic
-# With more samples, checking drafts costs more arithmetic than it saves reading. These are estimates.
-ALL_DRAFTS_UP_TO = 64
-ONE_DRAFT_UP_TO = 160
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,6 @@ class Plan:
     keep_dispatch: bool = False  # under EP, a recomputed layer keeps the tokens that its experts were sent
     kv_dtype: str | None = None  # "fp8", or None for `dtype`
     engine_weights: str | None = None  # likewise
-    draft_tokens: int = 0  # while an engine is nearly empty
     replays_routes: bool = False  # the trainer follows the engine's choice of experts, where that is reported
     window: int = 0  # the engine frees what lies further back than this
     windowed_share: float = 0.0  # in that share of its layers
@@ -60,13 +56,6 @@ class Plan:
     @property
     def dp(self) -> int:
         return self.trainers // (self.cp * self.tp)
-
-
-def drafts_at(draft_tokens: int, samples: float) -> int:
-    """For each sample, in a decode step of that many."""
-    if samples <= ALL_DRAFTS_UP_TO:
-        return draft_tokens
-    return min(draft_tokens, 1) if samples <= ONE_DRAFT_UP_TO else 0
 
 
 # Stalls are the coordinator's to find. A rank may rightly wait on a host group for as long as an answer takes.

@@ -81,17 +81,6 @@ def test_a_request_that_vllm_preempts_keeps_its_log_probs_kept_tokens_and_routes
 
 
 @vllm
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
-def test_drafts_change_no_log_prob(models, where):
-    runner = ["tests/support/on_v2_runner.py"] if where == "cpu" else []
-    command = ("tests/support/on_engine.py", "vllm", models / "qwen3-tied", "qwen3-tied", '{"draft_tokens": 3}')
-    found = findings(*runner, *command, gpu=where == "cuda")
-    print(found)
-    check_any_engine(found)
-    assert found["most_at_once"] > 1 and max(found["drafted"]) < 1e-4
-
-
-@vllm
 @gpu
 @pytest.mark.parametrize("flag", ["--kv-dtype", "--engine-weights"])
 def test_fp8_stays_close_to_the_trainer_through_syncs(models, tmp_path, flag):

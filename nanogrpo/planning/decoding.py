@@ -1,4 +1,4 @@
-"""Cheaper decoding: an fp8 cache, fp8 weights and n-gram drafts, and where each would do harm or cannot work."""
+"""Cheaper decoding: an fp8 cache and fp8 weights, and where each would do harm or cannot work."""
 
 import importlib.util
 import json
@@ -13,13 +13,8 @@ from nanogrpo.errors import UserError
 from nanogrpo.families import Shape
 from nanogrpo.planning.hardware import Hardware
 
-# What --fast tries. Drafts are not among them: the only published timing of them in RL is a slowdown.
-FAST = {"kv_dtype": "fp8", "engine_weights": "fp8"}
-SAME_IN_ENGINE_ARGS = {
-    "kv_dtype": "kv_cache_dtype",
-    "engine_weights": "quantization",
-    "draft_tokens": "speculative_config",
-}
+FAST = {"kv_dtype": "fp8", "engine_weights": "fp8"}  # what --fast tries
+SAME_IN_ENGINE_ARGS = {"kv_dtype": "kv_cache_dtype", "engine_weights": "quantization"}
 HOPPER = 9.0
 BLACKWELL = 10
 UNNORMALIZED_KEYS = "this model does not normalize its keys, and an fp8 cache is reported to destroy such models"
@@ -39,30 +34,17 @@ def _lacks_flashinfer(config: Config) -> bool:
     return not (can_build or importlib.util.find_spec("flashinfer_jit_cache"))
 
 
-def obstacle(name: str, config: Config, shape: Shape, hardware: Hardware, engine: str | None) -> str | None:
+def obstacle(name: str, config: Config, hardware: Hardware, engine: str | None) -> str | None:
     """Why the flag of that name cannot work."""
     if engine != "vllm":
         return "it needs vLLM"
     if SAME_IN_ENGINE_ARGS[name] in json.loads(config.engine_args):
         return f"--engine-args sets {SAME_IN_ENGINE_ARGS[name]} too"
-    if name == "draft_tokens" and any(shape.linear):
-        return "drafts are reported to corrupt the state of linear attention"
     if hardware.is_gpu:
         needs_flashinfer = name == "kv_dtype" and hardware.capability != HOPPER
         return NO_FLASHINFER if needs_flashinfer and _lacks_flashinfer(config) else None
-    if name == "draft_tokens" and os.environ.get("VLLM_USE_V2_MODEL_RUNNER") != "1":
-        return "on a CPU, vLLM checks drafts at a wrong temperature"
-    if name != "draft_tokens" and "AVX512" not in torch.backends.cpu.get_cpu_capability():
+    if "AVX512" not in torch.backends.cpu.get_cpu_capability():
         return "on a CPU, vLLM's fp8 kernels need AVX-512"
-    return None
-
-
-def harm(name: str, shape: Shape, hardware: Hardware) -> str | None:
-    """Why it is taken only with --force."""
-    if name == "kv_dtype" and not shape.qk_norm:
-        return UNNORMALIZED_KEYS
-    if name == "draft_tokens" and hardware.is_gpu and (hardware.capability or 0) < HOPPER:
-        return "before Hopper, checking drafts is reported to be slower than decoding long answers without them"
     return None
 
 
@@ -72,10 +54,10 @@ def requested(config: Config, shape: Shape, hardware: Hardware, engine: str | No
         raise UserError(f"{NO_FLASHINFER}.")
     chosen = {name: getattr(config, name) for name in SAME_IN_ENGINE_ARGS if getattr(config, name)} if engine else {}
     for name, value in chosen.items():
-        if cause := obstacle(name, config, shape, hardware, engine):
+        if cause := obstacle(name, config, hardware, engine):
             raise UserError(f"{as_flag(name, value)} cannot work here: {cause}. Otherwise leave it out.")
-        if (cause := harm(name, shape, hardware)) and not config.force:
-            raise UserError(f"{as_flag(name, value)} does harm here: {cause}. To try anyway, pass --force.")
+    if "kv_dtype" in chosen and not shape.qk_norm and not config.force:
+        raise UserError(f"--kv-dtype fp8 does harm here: {UNNORMALIZED_KEYS}. To try anyway, pass --force.")
     return chosen
 
 
@@ -88,6 +70,8 @@ def reasons_against(config: Config, shape: Shape, hardware: Hardware, engine: st
             return "a CPU gains nothing from it"
         if name == "engine_weights" and shape.experts:
             return "quantizing the experts would take the host many seconds at every sync"
-        return obstacle(name, config, shape, hardware, engine) or harm(name, shape, hardware)
+        if name == "kv_dtype" and not shape.qk_norm:
+            return UNNORMALIZED_KEYS
+        return obstacle(name, config, hardware, engine)
 
     return {name: reason(name) for name in unset}

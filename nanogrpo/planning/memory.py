@@ -288,7 +288,7 @@ class Memory:
         tp = plan.engine_tp
         mlp = max(3 * shape.mlp_width / tp, shape.top_k * (shape.hidden + 3 * shape.expert_width / tp))
         prefill = item * PREFILL_TOKENS * (4 * shape.hidden + mlp)
-        rows = plan.engine_max_samples * (1 + plan.draft_tokens)
+        rows = plan.engine_max_samples
         sampling = 5 * 4 * rows * shape.vocab  # all fp32: the head's logits, a copy, log-probs, probabilities and noise
         largest = item * max(shape.vocab, 2 * shape.experts * shape.expert_width) * shape.hidden
         return {

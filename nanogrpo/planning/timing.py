@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.families import Shape, backward_flops, count_parameters, forward_flops
-from nanogrpo.layout import Plan, drafts_at
+from nanogrpo.layout import Plan
 from nanogrpo.planning.decoding import HOPPER
 from nanogrpo.planning.hardware import Hardware, named_hardware
 from nanogrpo.planning.memory import ITEM_BYTES, engine_weight_bytes
@@ -56,8 +56,6 @@ HOST_SECONDS_PER_LAYER = 0.012  # in a micro-batch
 HOST_SECONDS_PER_SPARSE_LAYER = 0.037
 HOST_WAKE_SECONDS_PER_LAYER = 0.025
 HOST_FP8_EXPERT_SECONDS = 0.0023  # at each load, for each expert of each layer
-# N-gram lookup in long answers to AIME problems.
-TOKENS_PER_STEP_BY_DRAFTS = {0: 1.0, 1: 1.46, 3: 1.82}
 
 
 class Costs:
@@ -96,12 +94,6 @@ class Costs:
         item = ITEM_BYTES[self.plan.dtype] if self.config.lora_rank else 4
         return item * self.parameters / self.plan.trainers if self.plan.offload else 0
 
-    def tokens_per_step(self, samples: float) -> float:
-        """For each sample."""
-        drafts = drafts_at(self.plan.draft_tokens, samples)
-        measured = TOKENS_PER_STEP_BY_DRAFTS
-        return float(np.interp(drafts, list(measured), list(measured.values()))) if drafts else 1.0
-
     def decode_step(self, samples: float, kv_tokens: float) -> float:
         return max(self.decode_on_gpu(samples, kv_tokens), HOST_DECODE_SECONDS + samples * self.host_per_sample)
 
@@ -110,11 +102,10 @@ class Costs:
         the larger of reading the weights and the arithmetic."""
         shape = self.shape
         tp = self.plan.engine_tp
-        rows = samples * (1 + drafts_at(self.plan.draft_tokens, samples))
-        experts_met = 1 - (1 - shape.top_k / shape.experts) ** rows if shape.experts else 0
+        experts_met = 1 - (1 - shape.top_k / shape.experts) ** samples if shape.experts else 0
         weights = (self.weight_bytes + experts_met * self.expert_bytes) / self.bandwidth
-        arithmetic = 2 * self.active * rows / (tp * self.flops * PREFILL_MFU)
-        all_reduce = ALL_REDUCE_SECONDS + 2 * rows * shape.hidden * ITEM_BYTES[self.plan.dtype] / self.in_node
+        arithmetic = 2 * self.active * samples / (tp * self.flops * PREFILL_MFU)
+        all_reduce = ALL_REDUCE_SECONDS + 2 * samples * shape.hidden * ITEM_BYTES[self.plan.dtype] / self.in_node
         overhead = DECODE_OVERHEAD_SECONDS + (2 * shape.layers * all_reduce if tp > 1 else 0)
         return kv_tokens * self.kv_seconds + max(weights, arithmetic) + overhead
 
@@ -232,7 +223,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     def speed(samples: float, kv_tokens: int) -> float:
         """Tokens a second, of an engine that is offered this many samples."""
         samples = min(samples, room(plan, kv_tokens, context))
-        return samples * costs.tokens_per_step(samples) / costs.decode_step(samples, samples * plan.cached(context))
+        return samples / costs.decode_step(samples, samples * plan.cached(context))
 
     def generated(step: float, running: float) -> float:
         """In a step, with this many samples under way. What lenders hand back must be computed again."""

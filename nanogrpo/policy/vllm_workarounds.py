@@ -78,7 +78,6 @@ def adapt_to_linear_attention(
     blocks = max(kv_tokens * full // group // block, one_sample) + 2
 
     fixed["block_size"] = block
-    fixed["speculative_config"] = None  # drafts are reported to corrupt the states
     extra["hf_overrides"]["architectures"] = ["Qwen3_5ForCausalLM"]  # without the vision tower
     tunable["num_gpu_blocks_override"] = blocks
     tunable["max_num_seqs"] = min(tunable["max_num_seqs"], blocks - 1)  # a CUDA graph needs a block for each

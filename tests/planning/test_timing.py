@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_plan import MOE, cpu, job, plan_of, refusal
+from test_plan import MOE, job, plan_of, refusal
 
 import tiny
 from bench.simulation import Job, Simulation, countdown
@@ -111,28 +111,23 @@ def test_a_resumed_run_plans_with_what_it_measured():
     assert with_measurements(replace(config, expect_tokens=7), lines).expect_tokens == 7
 
 
-def test_cheaper_decoding_is_refused_where_it_harms_or_cannot_work(monkeypatch):
+def test_cheaper_decoding_is_refused_where_it_harms_or_cannot_work():
     qwen2 = "--recipe qwen2.5-7b-12k --gpus 8 --gpu H100"
     assert "does not normalize its keys" in refusal(f"{qwen2} --kv-dtype fp8")
     assert plan_of(f"{qwen2} --kv-dtype fp8 --force").kv_dtype == "fp8"
-    assert "before Hopper" in refusal(f"{EIGHT_B} A100-80G --draft-tokens 3")
     assert "needs vLLM" in refusal("--gpu H100 --engine transformers --engine-weights fp8 --force")
     old_way = f"{qwen2} --engine-args {json.dumps({'kv_cache_dtype': 'fp8'}, separators=',:')}"
     assert "warning: this model does not normalize" in summarize(*job(old_way), plan_of(old_way))
-    monkeypatch.delenv("VLLM_USE_V2_MODEL_RUNNER", raising=False)
-    monkeypatch.setattr("nanogrpo.planning.planner.Planner.choose_engine", lambda _: "vllm")
-    with pytest.raises(UserError, match="wrong temperature"):
-        make_plan(*job("--recipe demo --draft-tokens 1 --force")[:2], cpu())
 
 
 def test_fast_takes_what_pays_and_says_why_not_the_rest():
     def taken(flags):
         plan = plan_of(f"{flags} --fast")
-        return (plan.kv_dtype, plan.draft_tokens), summarize(*job(f"{flags} --fast"), plan)
+        return plan.kv_dtype, summarize(*job(f"{flags} --fast"), plan)
 
-    assert taken(f"{EIGHT_B} H100 --expect-tokens 7000")[0] == ("fp8", 0)
+    assert taken(f"{EIGHT_B} H100 --expect-tokens 7000")[0] == "fp8"
     chosen, text = taken(f"{EIGHT_B} A100-80G")
-    assert chosen == ("fp8", 0) and "decoding: --kv-dtype fp8" in text
+    assert chosen == "fp8" and "decoding: --kv-dtype fp8" in text
     assert "leaves out --kv-dtype fp8: this model" in taken("--recipe qwen2.5-7b-12k --gpus 8 --gpu H100")[1]
     assert plan_of(f"{EIGHT_B} H100").kv_dtype is None
     assert "leaves out --engine-weights fp8: quantizing" in taken("--recipe qwen3-30b-32k --gpus 32 --gpu H100")[1]

@@ -149,7 +149,7 @@ def test_what_it_cannot_take_is_never_planned(tmp_path):
     model, hardware = architecture(NINE), named_hardware("H100", 8)
     layouts = Planner(Config(gpu="H100"), model, hardware, True).layouts()
     assert {(layout["tp"], layout["cp"]) for layout in layouts} == {(1, 1), (1, 2), (1, 4), (1, 8)}
-    for flags, cause in (dict(tp=2), "by --cp alone"), (dict(cp=3), "key heads"), (dict(draft_tokens=3), "corrupt"):
+    for flags, cause in (dict(tp=2), "by --cp alone"), (dict(cp=3), "key heads"):
         with pytest.raises(UserError, match=cause):
             make_plan(Config(gpu="H100", **flags), model, hardware)
     transformers.AutoConfig.for_model("qwen3_5_moe").save_pretrained(tmp_path)

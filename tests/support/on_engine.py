@@ -28,7 +28,7 @@ most_samples, length = (8, 4) if is_slow else (37, 20)
 engine_args = {"max_num_seqs": most_samples}
 config = Config(model=folder, max_prompt_tokens=400, max_new_tokens=200, engine_args=json.dumps(engine_args))
 device = join_world()
-plan = tiny.make_plan(engine=name, **json.loads(sys.argv[4] if sys.argv[4:] else "{}"))
+plan = tiny.make_plan(engine=name)
 plan = replace(plan, kv_bytes=kv_bytes_per_token(read_architecture(config), plan.kv_dtype or plan.dtype, 1))
 engines = {"vllm": VllmEngine, "transformers": TransformersEngine}
 engine = engines[name](
@@ -52,7 +52,6 @@ def draw(prompts, decoding):
     while left:
         for output in engine.step():
             if output.request in ids:
-                found["most_at_once"] = max(found.get("most_at_once", 0), len(output.tokens))
                 ids[output.request][1].extend(output.tokens)
                 ids[output.request][2].extend(output.logprobs)
                 left -= {output.request} if output.done else set()
@@ -107,17 +106,6 @@ if not is_slow:
     found["likeliest"] = [float((firsts == shares.argmax()).mean()), float(shares.max())]
     # More tokens than a step of vLLM takes, so that a prefill is cut into chunks. No two prompts start alike.
     found["crowd"] = gap(a, draw([(LONG.repeat(2)[:430] + start) % 256 for start in range(32)], Decoding(2)))
-
-if plan.draft_tokens:  # a cold model repeats itself, so some drafts are taken and some are not
-    [(prompt, tokens, _)] = draw([LONG[:5]], Decoding(24, 0.0))
-    repeating = np.concatenate([prompt, tokens, prompt]).astype(np.int32)
-    found["drafted"] = [gap(a, draw([repeating] * 2, Decoding(16, 0.1)), 0.1) * 0.1]
-    engine.submit(handed_back := next(requests), Sample(0, repeating, Decoding(50, 0.1)), seed=0)
-    so_far = [token for _ in range(4) for out in engine.step() if out.request == handed_back for token in out.tokens]
-    engine.sleep()
-    load(b)
-    found["drafted"].append(gap(b, draw([np.append(repeating, so_far)], Decoding(16, 0.5)), 0.5))
-    load(a)
 
 # A greedy answer's third token is made an EOS, so the engine must end it there and hand over nothing beyond.
 [(_, greedy, _)] = draw([LONG[:5]], Decoding(6, 0.0))
