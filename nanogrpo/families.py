@@ -6,7 +6,6 @@ and the head are always ours. To add a family, see docs/editing.md.
 
 import copy
 import importlib
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 Weights = Iterable[tuple[str, Tensor]]  # parameters under transformers' names, a tensor at a time
 
@@ -65,8 +63,6 @@ QUIRKS = {
 REPLACED_ATTENTION = tuple(
     f"{name}Attention" for name in ("Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Mistral", "Granite", "Gemma3")
 )
-KNOWN_PARAMETER = r".*norm\.weight|model\.embed_tokens\.weight|lm_head\.weight|.*\.self_attn\.[qkvo]_proj\.\w+"
-KNOWN_PARAMETER += r"|.*\.mlp\.(gate|up|down)_proj\.\w+"
 
 
 def quirks_of(model: PreTrainedConfig) -> Quirks:
@@ -294,25 +290,14 @@ def backward_flops(model: PreTrainedConfig, tokens: Any, predicted: Any, frozen:
     return forward + (attention_flops(model, tokens) if frozen else forward)
 
 
-def unsupported(model: PreTrainedConfig, longest_sample: int) -> str | None:
-    """The first thing in a model that the trainer would crash on or compute wrongly."""
-    try:
-        return next(_in_config(model, longest_sample), None) or next(_in_modules(model), None)
-    except Exception as error:
-        return f"a layout other than Llama's ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
-
-
-def _in_config(model: PreTrainedConfig, longest_sample: int) -> Iterator[str]:
-    if getattr(model, "vision_config", None) or model.get_text_config() is not model:
-        yield "a vision or audio tower"
+def unsupported_options(model: PreTrainedConfig, longest_sample: int) -> Iterator[str]:
+    """What config.json asks for, in a family of FAMILIES, that the trainer would compute wrongly."""
     if getattr(model, "quantization_config", None):
         yield "quantized weights"
     if getattr(model, "attn_logit_softcapping", None) or getattr(model, "final_logit_softcapping", None):
         yield "soft-capping"
     if getattr(model, "use_bidirectional_attention", None) or getattr(model, "is_causal", True) is False:
         yield "bidirectional attention"
-    if model.model_type == "qwen3_5_moe_text":
-        yield "Qwen3.5's mixture of experts"
     if all(linear_layers(model)):
         yield "linear attention in every layer"
     known = {"full_attention", "sliding_attention", *(["linear_attention"] if any(linear_layers(model)) else [])}
@@ -325,35 +310,10 @@ def _in_config(model: PreTrainedConfig, longest_sample: int) -> Iterator[str]:
     for window in filter(None, stated_windows(model)):
         if window < longest_sample and not quirks_of(model).windows:
             yield f"a sliding window of {window} tokens, which QUIRKS does not give its family"
-
-
-def _in_modules(architecture: PreTrainedConfig) -> Iterator[str]:
-    if any(linear_layers(architecture)):  # its modules are known
-        import_qwen3_5_without_fla()
-        if architecture.hidden_act != "silu" or architecture.attention_bias:
-            yield "Qwen3.5 with biases, or an activation other than SiLU"
-        return
-    with torch.device("meta"):
-        whole = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), trust_remote_code=False)
-    has_our_experts = architecture.model_type == "qwen3_moe"
-    for name, _ in whole.named_parameters():
-        owner = type(whole.get_submodule(name.rpartition(".")[0])).__name__
-        if "LayerNorm" in owner:
-            yield f"{owner} in place of RMSNorm"
-        if not (re.fullmatch(KNOWN_PARAMETER, name) or (has_our_experts and ".mlp." in name)):
-            yield "experts other than Qwen3's" if ".experts." in name else f"the parameter {name}"
-    attention = whole.model.layers[0].self_attn
-    found = None
-    if norm := getattr(attention, "q_norm", None):
-        found = "each head" if norm.weight.shape == (attention.head_dim,) else "all heads"
-    if found != quirks_of(architecture).qk_norm:
-        yield f"qk_norm={found!r}, which QUIRKS does not give its family"
-    if getattr(architecture, "hidden_act", "silu") != "silu" and not quirks_of(architecture).own_norm_and_mlp:
-        yield f"the activation {architecture.hidden_act}, for which QUIRKS must give its family own_norm_and_mlp"
-    first_is_sparse = Shape.of(architecture).sparse[0]
-    whole.model.layers[0].mlp.get_submodule("experts" if first_is_sparse else "gate_proj")  # raises for another MLP
-    if type(attention).__name__ not in REPLACED_ATTENTION:
-        yield from _in_forward(whole, architecture)
+    if getattr(model, "hidden_act", "silu") != "silu" and not quirks_of(model).own_norm_and_mlp:
+        yield f"the activation {model.hidden_act}, for which QUIRKS must give its family own_norm_and_mlp"
+    if any(linear_layers(model)) and model.attention_bias:
+        yield "biases beside linear attention"
 
 
 def import_qwen3_5_without_fla() -> None:
@@ -365,23 +325,3 @@ def import_qwen3_5_without_fla() -> None:
     finally:
         del modules["fla"]
         modules.update({"fla": imported} if imported else {})
-
-
-def _in_forward(whole: Any, architecture: PreTrainedConfig) -> Iterator[str]:
-    """Run it without weights, and watch what it asks of attention and does to the logits."""
-    calls = []
-
-    def watch(module: Any, q: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
-        calls.append(options)
-        return q.transpose(1, 2), None
-
-    AttentionInterface.register("nanogrpo_watched", watch)
-    whole.config._attn_implementation = "nanogrpo_watched"
-    whole.model(torch.zeros(1, 2, dtype=torch.long, device="meta"), use_cache=False, ring=True)
-    if len(calls) != architecture.num_hidden_layers or not all(options.get("ring") for options in calls):
-        yield "attention that takes no other kernel"
-    logits = torch.tensor([[[1.0, 64.0]]])
-    whole.model.forward = lambda *args, **kwargs: BaseModelOutputWithPast(logits)
-    whole.lm_head = nn.Identity()
-    if not torch.allclose(whole(logits.long()[0]).logits * logit_divisor(architecture), logits):
-        yield "a scale or a cap on its logits"

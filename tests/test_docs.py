@@ -70,4 +70,4 @@ def test_the_edit_for_a_new_family_ends_with_a_command_that_checks_it(tmp_path):
         compare({str(tmp_path)!r})
     """
     output = run("-c", script)
-    assert "nothing for qk_norm='all heads'" in output and "olmo2 agrees with transformers" in output
+    assert "add it to FAMILIES" in output and "olmo2 agrees with transformers" in output

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tiny
-from launch import lines, run, run_many, task
+from launch import lines, run, run_many, task, to_the_end
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import attention_flops, count_parameters
@@ -17,37 +17,16 @@ from nanogrpo.planning.planner import Planner, make_plan
 from nanogrpo.planning.timing import step_time
 from nanogrpo.policy import pretrained
 
-REFUSED = {
-    "gpt2": "LayerNorm|parameter transformer",
-    "phi3": "the parameter model.layers.0.self_attn.qkv_proj",
-    "gemma2": "soft-capping",
-    "gemma3": "vision",
-    "gemma4_text": "sliding window",
-    "mixtral": "mlp.gate.weight|experts",
-    "qwen2_moe": "mlp.gate.weight|experts",
-    "gpt_oss": "sliding window|sinks",
-    "qwen3_5_moe_text": "Qwen3.5's mixture of experts",
-    "qwen3_next": "linear_attention layers",
-    "cohere": "LayerNorm",
-    "starcoder2": "c_fc",
-    "glm4": "gate_up_proj",
-    "mamba": "backbone|linear_attention",
-    "bert": "bert|LayerNorm",
-    "t5": "layout other than Llama's",
-}
-
 
 def read(folder, family, **changes):
     transformers.AutoConfig.for_model(family, **changes).save_pretrained(folder)
     return pretrained.read_architecture(Config(model=str(folder), max_prompt_tokens=512, max_new_tokens=1024))
 
 
-@pytest.mark.parametrize(("family", "cause"), REFUSED.items())
-def test_a_family_that_needs_more_code_is_refused_by_name_even_when_listed(tmp_path, monkeypatch, family, cause):
-    monkeypatch.setattr(pretrained, "FAMILIES", (*pretrained.FAMILIES, family))
-    with pytest.raises(UserError, match=f"architecture '{family}'.*({cause})") as caught:
+@pytest.mark.parametrize("family", ["gpt2", "phi3", "gemma2", "gemma3", "mixtral", "mamba", "t5", "ernie4_5"])
+def test_a_family_that_is_not_listed_is_refused_and_sent_to_the_comparison(tmp_path, family):
+    with pytest.raises(UserError, match=f"architecture '{family}'.*add it to FAMILIES.* nanogrpo.runtime.compare"):
         read(tmp_path, family)
-    assert "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -65,22 +44,20 @@ def test_a_tekken_file_does_not_take_mistrals_chat_template_away(models, tmp_pat
     assert pretrained.load_tokenizer(Config(model=str(folder))).chat_template == "{{ messages }}"
 
 
-def test_a_family_that_may_work_is_sent_to_the_comparison(tmp_path):
-    with pytest.raises(UserError, match="Add it to FAMILIES .* nanogrpo.runtime.compare"):
-        read(tmp_path, "ernie4_5")
-
-
 def test_the_comparison_checks_cp_and_tp_on_two_ranks(models):
     output = run("-m", "nanogrpo.runtime.compare", models / "gemma3", ranks=2)
     assert output.count("gemma3_text agrees with transformers") == 2
 
 
-def test_a_scale_on_the_logits_that_no_quirk_names_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("nanogrpo.families.REPLACED_ATTENTION", ())
-    read(tmp_path, "granite", logits_scaling=8.0)
-    monkeypatch.setattr("nanogrpo.families.QUIRKS", {})
-    with pytest.raises(UserError, match="a scale or a cap on its logits"):
-        read(tmp_path, "granite", logits_scaling=8.0)
+def test_the_comparison_takes_qwen3_5_as_the_hub_has_it(models):
+    assert "qwen3_5_text agrees with transformers" in run("-m", "nanogrpo.runtime.compare", models / "qwen3.5")
+
+
+@pytest.mark.parametrize(("kind", "found"), [("granite", "computed wrongly"), ("qwen3", "parameters at this size")])
+def test_the_comparison_finds_a_quirk_that_is_left_out(models, kind, found):
+    script = "from nanogrpo import families; from nanogrpo.runtime.compare import compare; families.QUIRKS.clear()"
+    status, output = to_the_end("-c", f"{script}; compare({str(models / kind)!r})", timeout=300)
+    assert status and found in output
 
 
 @pytest.mark.parametrize("kind", tiny.FAMILY_KINDS)

@@ -1,6 +1,5 @@
 """The model that a run starts from: the one that transformers would load from that folder or name, or none."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -22,7 +21,14 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
-from nanogrpo.families import FAMILIES, WITH_VISION, parameter_shapes, unsupported
+from nanogrpo.families import (
+    FAMILIES,
+    WITH_VISION,
+    import_qwen3_5_without_fla,
+    linear_layers,
+    parameter_shapes,
+    unsupported_options,
+)
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # Only these are passed on with a trained model. A local folder may also hold its owner's notes and keys.
@@ -103,20 +109,20 @@ def read_architecture(config: Config) -> PreTrainedConfig:
     if family in WITH_VISION:
         model.text_config.quantization_config = getattr(model, "quantization_config", None)
         model = model.text_config
-    model.return_dict = True
-    length = config.max_prompt_tokens + config.longest_response
-    with contextlib.suppress(Exception):  # a model that has no one size of head is refused below
-        model.head_dim = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
-
-    has_own_code = config.trust_remote_code and "AutoModelForCausalLM" in getattr(model, "auto_map", {})
     named = f"{config.model} has the architecture {model.model_type!r}"
-    if feature := "model code of its own" if has_own_code else unsupported(model, length):
-        raise UserError(f"{named}, and the trainer has nothing for {feature}. {CHOOSE_ANOTHER}")
     if model.model_type not in FAMILIES:
         raise UserError(
-            f"{named}, which has not been compared with transformers. Add it to FAMILIES in nanogrpo/families.py, "
-            f"and run: python -m nanogrpo.runtime.compare {config.model}"
+            f"{named}. {CHOOSE_ANOTHER} Or add it to FAMILIES in nanogrpo/families.py, and check it with: "
+            f"python -m nanogrpo.runtime.compare {config.model}"
         )
+    model.return_dict = True
+    model.head_dim = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
+    length = config.max_prompt_tokens + config.longest_response
+    has_own_code = config.trust_remote_code and "AutoModelForCausalLM" in getattr(model, "auto_map", {})
+    if feature := "model code of its own" if has_own_code else next(unsupported_options(model, length), None):
+        raise UserError(f"{named}, and the trainer has nothing for {feature}. {CHOOSE_ANOTHER}")
+    if any(linear_layers(model)):
+        import_qwen3_5_without_fla()
     if length > model.max_position_embeddings and not config.replay:
         raise UserError(
             f"--max-prompt-tokens and --max-new-tokens add up to {length:,} tokens, but the context of {config.model} "

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
-from nanogrpo.families import Shape, quirks_of
+from nanogrpo.families import Shape, count_parameters
 from nanogrpo.layout import Plan, build_ranks
 from nanogrpo.packing import split
 from nanogrpo.policy.pretrained import read_architecture
@@ -44,7 +44,7 @@ def shrunk(architecture: PreTrainedConfig) -> PreTrainedConfig:
         elif isinstance(value, list) and len(value) == layers:
             setattr(small, name, value[:MOST_LAYERS])
     small.num_hidden_layers = min(layers, MOST_LAYERS)
-    if quirks_of(small).windows and getattr(small, "sliding_window", None):
+    if getattr(small, "sliding_window", None):
         small.sliding_window = WINDOW
     small.dtype = torch.float32
     return small
@@ -55,6 +55,11 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
     torch.manual_seed(0)
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     theirs = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **options).eval()
+    if (counted := count_parameters(architecture)[0]) != theirs.num_parameters():
+        raise UserError(
+            f"{architecture.model_type} has {theirs.num_parameters():,} parameters at this size, and its entry in "
+            f"QUIRKS accounts for {counted:,}. Compare its norms and biases with the fields of Quirks."
+        )
     for parameter in theirs.parameters():  # norms start at 1 and biases at 0, which would hide a mix-up
         parameter.data += (0.1 if parameter.ndim == 1 else 0.02) * torch.randn_like(parameter)
     random = np.random.default_rng(0)
@@ -87,7 +92,7 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
 
 
 def layouts(architecture: PreTrainedConfig, ranks: int) -> list[Plan]:
-    sizes = dict(gpus=ranks, rollout_gpus=0, engine_tp=1, tp=1, cp=ranks, ep=1, tokens_per_gpu=256, recompute_layers=1)
+    sizes = dict(gpus=ranks, rollout_gpus=0, engine_tp=1, tp=1, cp=ranks, ep=1, tokens_per_gpu=512, recompute_layers=1)
     unused = dict(rollout_kv_tokens=0, lender_kv_tokens=0, engine_max_samples=0, kv_bytes=0)
     plan = Plan(engine=None, dtype="float32", reduce_once=False, offload=False, **sizes, **unused)  # type: ignore[arg-type]
     takes_tp = ranks == 2 and not Shape.of(architecture).against_tp

@@ -153,5 +153,5 @@ def test_what_it_cannot_take_is_never_planned(tmp_path):
         with pytest.raises(UserError, match=cause):
             make_plan(Config(gpu="H100", **flags), model, hardware)
     transformers.AutoConfig.for_model("qwen3_5_moe").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="Qwen3.5's mixture of experts"):
+    with pytest.raises(UserError, match="qwen3_5_moe_text"):
         read_architecture(Config(model=str(tmp_path)))
