@@ -251,6 +251,8 @@ class Run:
     """Record a torch profiler trace of this step."""
     stall_timeout: float = 480.0
     """Seconds that a busy rank may go without progress before the job ends."""
+    allow: tuple[Literal["evaluation-overlap", "failing-rewards", "fp8-cache", "tokenizer"], ...] = ()
+    """Go on in spite of these checks. Each one's error names it."""
     debug: bool = False
     """Let a breakpoint in a reward or the loss work."""
 
@@ -274,7 +276,7 @@ class Planning:
     expect_flat: float | None = None
     """The share of flat groups, likewise; unset, as measured, or Countdown's, or 0.4."""
     force: bool = False
-    """Run a job that does not fit, trains on evaluation prompts, or is otherwise known to do harm."""
+    """Run a job that the planner finds too large for the memory."""
 
 
 GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
@@ -294,9 +296,7 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
     def __init__(self, given: dict[str, Any] | None = None, **flags: Any) -> None:
         flags = {name: _checked(name, value) for name, value in flags.items()}
-        if given is not None:  # from dataclasses.replace, which passes every flag, changed or not
-            before = _completed(given)
-            flags = given | {name: value for name, value in flags.items() if value != before[name]}
+        flags = (given or {}) | flags
         vars(self).update(_completed(flags), given=flags)
         _check_together(self)
 
@@ -350,6 +350,10 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     @property
     def drops_flat_groups(self) -> bool:
         return not (self.keep_flat_groups or self.teacher)
+
+
+# dataclasses.replace then passes `given` and its changes, and not every flag, so a change to a default counts as given.
+Config.__dataclass_fields__ = {"given": Config.__dataclass_fields__["given"]}
 
 
 def _completed(given: dict[str, Any]) -> dict[str, Any]:
@@ -442,7 +446,7 @@ def _as_type(flag: str, value: Any, kind: Any) -> Any:
         return os.fspath(value)
     if kind is bool and isinstance(value, bool):
         return value
-    if kind in (int, float) and isinstance(value, Integral) and not isinstance(value, bool):
+    if kind is int and isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
     if kind is float and isinstance(value, Real) and not isinstance(value, bool):
         return float(value)
@@ -482,6 +486,8 @@ def check_for_training(config: Config) -> None:
         raise UserError("--reward none leaves nothing to learn from. Name a --teacher, or a reward.")
     if config.group_size < 2 and not config.teacher:
         raise UserError("GRPO compares answers within a group, so --group-size must be at least 2.")
+    if config.group_size < 2 and config.reward != ("none",):
+        raise UserError("with --group-size 1 a reward has no effect. Pass --reward none, or a larger --group-size.")
     if config.skip_flat and not config.drops_flat_groups:
         keeper = "--teacher" if config.teacher else "--keep-flat-groups"
         raise UserError(f"--skip-flat avoids flat groups, and {keeper} keeps them. Leave one out.")

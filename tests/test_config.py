@@ -30,6 +30,8 @@ def test_a_recipe_fills_in_what_is_not_given():
     assert Config(recipe="demo", group_size=4, max_staleness=4) == typed == pickle.loads(pickle.dumps(typed))
     assert (typed.max_new_tokens, typed.max_staleness, typed.peak_lr) == (12, 4, 1e-5)
     assert replace(Config(group_size=4), recipe="demo") == Config(recipe="demo", group_size=4)
+    assert replace(Config(), pass_reward=1.0).given_pass_reward == 1 and Config().given_pass_reward is None
+    assert default_out(Config(lora_rank=8, lora_alpha=16)) == FOLDERS[5][1]
     assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
 
 

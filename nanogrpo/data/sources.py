@@ -101,7 +101,7 @@ def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
             raise UserError(f"cannot load {source.location}: {error}. Check it, and that TMPDIR has room.") from error
     training = [sets[name] for name in names[: len(train)]]
     if training and not any(training):
-        fix = "Evaluate on other rows, or on a few with --eval-prompts. To train on them all the same, pass --force."
+        fix = "Evaluate on other rows. To train on them all the same, pass --allow evaluation-overlap."
         raise UserError(f"every training question is in an evaluation set, so nothing is left to train on. {fix}")
     weighted = any("weight" in source.options for source in train)
     weights = [Fraction(source.options.get("weight", 1)) for source in train] if weighted else []
@@ -266,9 +266,9 @@ class Loader:
         if self.template.loses_calls(usable.chat, text):
             return "the chat template leaves out an earlier tool call"
         if not self.source.evaluation and (name := self.held_out.find(usable.example.prompt, self.boilerplate)):
-            if not self.config.force:
+            if "evaluation-overlap" not in self.config.allow:
                 return f"{HELD_OUT} {name}"
-            self.count("kept under --force: the question is in an evaluation set", usable.number, usable.chat.place)
+            self.count("kept under --allow: the question is in an evaluation set", usable.number, usable.chat.place)
         return None
 
     def keep(self, usable: Usable, text: str) -> None:

@@ -138,7 +138,7 @@ class Guards:
             share = sum(failed) / len(failed)
             is_failing = share > (FAILED_GROUPS_SHARE if kind == "reward" else FAILED_CALLS_SHARE)
             self.failing_steps[kind, name] = self.failing_steps[kind, name] + 1 if is_failing else 0
-            if self.failing_steps[kind, name] < LASTING_STEPS or self.config.force:
+            if self.failing_steps[kind, name] < LASTING_STEPS or "failing-rewards" in self.config.allow:
                 continue
             found = f"{share:.0%} of the calls of {name} failed, so the model learns not to call it. Fix the tool"
             if kind == "reward":
@@ -146,7 +146,9 @@ class Guards:
                     f"{share:.0%} of the groups of {name} were dropped because a reward failed, so the model never "
                     f"learns from such answers. {_fix(self.last_error)}"
                 )
-            raise UserError(f"{found}. It has been so for {LASTING_STEPS} steps. To go on all the same, pass --force.")
+            raise UserError(
+                f"{found}. It has been so for {LASTING_STEPS} steps. To go on, pass --allow failing-rewards."
+            )
 
     def nothing_to_learn(self) -> UserError:
         count = self.dropped_in_a_row.total()

@@ -169,7 +169,7 @@ class OutDir:
         changes = history.changes(before, now) if before else {}
         if changes:
             say(f"warning: changed since this run last trained: {'; '.join(changes.values())}.")
-        harmless = {*now["flags"], *inputs} - EXPERIMENT_FLAGS - {"force"}  # --force trains on evaluation questions
+        harmless = {*now["flags"], *inputs} - EXPERIMENT_FLAGS - {"allow"}  # it may add evaluation questions
         changes_learning = not harmless.issuperset(changes)
         if changes_learning and trains and self.resumed:
             say(f"Its curves now mix the two from step {self.step + 1}. {START_OVER}")

@@ -56,8 +56,8 @@ def requested(config: Config, shape: Shape, hardware: Hardware, engine: str | No
     for name, value in chosen.items():
         if cause := obstacle(name, config, hardware, engine):
             raise UserError(f"{as_flag(name, value)} cannot work here: {cause}. Otherwise leave it out.")
-    if "kv_dtype" in chosen and not shape.qk_norm and not config.force:
-        raise UserError(f"--kv-dtype fp8 does harm here: {UNNORMALIZED_KEYS}. To try anyway, pass --force.")
+    if "kv_dtype" in chosen and not shape.qk_norm and "fp8-cache" not in config.allow:
+        raise UserError(f"--kv-dtype fp8 does harm here: {UNNORMALIZED_KEYS}. To try anyway, pass --allow fp8-cache.")
     return chosen
 
 

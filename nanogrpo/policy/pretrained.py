@@ -321,10 +321,12 @@ def _stored_tokenizer(config: Config) -> Any:
         if _survives_round_trip(as_stored):
             as_stored.was_mislabelled = True
             return as_stored
-    if not _survives_round_trip(tokenizer) and not (config.force or config.replay):  # a replay reads no text
+    if not _survives_round_trip(tokenizer) and not (
+        config.replay or "tokenizer" in config.allow
+    ):  # a replay has no text
         raise UserError(
             f"the tokenizer of {config.model} turns {ROUND_TRIP_TEXT!r} into {_round_trip(tokenizer)!r}. "
-            "Check its tokenizer.json. If that loss is meant, pass --force."
+            "Check its tokenizer.json. If that loss is meant, pass --allow tokenizer."
         )
     return tokenizer
 

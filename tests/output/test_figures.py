@@ -83,7 +83,7 @@ def test_only_a_lasting_share_of_failures_stops_a_run():
     assert step == 5 and "33% of the groups" in error and "it raised" in error
     assert steps_until_stop([[good, good, bad], []] * 9)[0] == 9  # a step that scores nothing is no recovery
     assert not steps_until_stop([[good] * 9 + [bad]] * 9) and not steps_until_stop(([[good, bad]] * 4 + [[good]]) * 3)
-    assert not steps_until_stop([[good, bad]] * 9, force=True)
+    assert not steps_until_stop([[good, bad]] * 9, allow="failing-rewards")
     assert "calls of search failed" in steps_until_stop([[group_of([0, 1], calls=["error", "time-out"])]] * 9)[1]
     assert not steps_until_stop([[group_of([0, 1], calls=["error", "ok"])]] * 9)
 

@@ -113,8 +113,8 @@ def test_a_resumed_run_plans_with_what_it_measured():
 
 def test_cheaper_decoding_is_refused_where_it_harms_or_cannot_work():
     qwen2 = "--recipe qwen2.5-7b-12k --gpus 8 --gpu H100"
-    assert "does not normalize its keys" in refusal(f"{qwen2} --kv-dtype fp8")
-    assert plan_of(f"{qwen2} --kv-dtype fp8 --force").kv_dtype == "fp8"
+    assert "does not normalize its keys" in refusal(f"{qwen2} --kv-dtype fp8 --force")
+    assert plan_of(f"{qwen2} --kv-dtype fp8 --allow fp8-cache").kv_dtype == "fp8"
     assert "needs vLLM" in refusal("--gpu H100 --engine transformers --engine-weights fp8 --force")
     old_way = f"{qwen2} --engine-args {json.dumps({'kv_cache_dtype': 'fp8'}, separators=',:')}"
     assert "warning: this model does not normalize" in summarize(*job(old_way), plan_of(old_way))

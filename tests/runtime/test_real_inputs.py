@@ -41,7 +41,7 @@ def jobs(models, tmp_path_factory):
     mine.write_text(MINE)
     small = (*task(models), "--max-new-tokens", 6, "--lr", 0.01)
     first = ("train.py", *small, "--save-rollouts", "--out", folder / "first")
-    first += ("--eval-data", prompts, "--eval-prompts", 3, "--max-prompt-tokens", 128, "--force")
+    first += ("--eval-data", prompts, "--eval-prompts", 3, "--max-prompt-tokens", 128, "--allow", "evaluation-overlap")
     first += ("--reward", f"{mine}:always_in_format", "math", f"{mine}:reward", f"{REWARDS}:varied,weight=0.1")
     checkpoint = folder / "first/checkpoints/step-000003"
     commands = {
