@@ -62,7 +62,7 @@ def rollout(config: Config, owns_process: bool = False) -> None:
         "eval_samples": config.group_size,
         "eval_temperature": config.temperature,
         "eval_top_p": config.top_p,
-        "eval_top_k": config.top_k,
+        "eval_top_k": config.training_top_k,
         "eval_max_new_tokens": config.max_new_tokens,
     }
     config = Config(**as_in_training | config.given)

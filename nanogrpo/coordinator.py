@@ -47,13 +47,13 @@ class MonitorPart(Protocol):
     """Logs and guards (output/)."""
 
     gave_up: UserError | None
-    is_mastered: bool
+    nothing_is_left: bool
     micro_batches: tuple[int, int]
 
     def say(self, text: str) -> None: ...
     def entered(self, rank: int, phase: str, at: float) -> None: ...
     def generated(self, report: Progress, kv_tokens: int) -> None: ...
-    def scored(self, group: Group, id: int, score: Score) -> None: ...
+    def scored(self, group: Group, score: Score) -> None: ...
     def trained(self, stats: dict[str, float] | None, at: float) -> dict[str, Any]: ...
     def checked(self, gaps: dict[int, float]) -> None: ...
     def after_logs(self, commit: Callable[[], None]) -> None: ...
@@ -86,7 +86,7 @@ class Coordinator:
         while not self.supervisor.all_done():
             for key, at, event in self.supervisor.receive():
                 self.handle(key, at, event)
-            if self.monitor.is_mastered:
+            if self.monitor.nothing_is_left:
                 self.scheduler.finish()
             if (self.signal_number or self.monitor.gave_up) and not self.scheduler.stopping:
                 self.scheduler.stop()
@@ -157,4 +157,4 @@ class Coordinator:
         group = self.scheduler.unscored[id]
         group.samples[id].per_token = group.samples[id].per_token | score.per_token
         self.scheduler.scored(id, score)
-        self.monitor.scored(group, id, score)
+        self.monitor.scored(group, score)

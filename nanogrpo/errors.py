@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nanogrpo.redaction import redact
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # torchrun passes them to each rank and its children
 
 
@@ -36,7 +38,7 @@ def say_error(message: str, details: str = "") -> None:
     """Print `error: message`, unless another process of this machine was first. On return, one has been printed."""
     with contextlib.suppress(OSError), _turn_to_speak() as first:
         if first:  # straight to the descriptor: this may run on any thread, while another holds sys.stderr's lock
-            os.write(2, printable(f"{details}error: {' '.join(message.split())}\n").encode())
+            os.write(2, printable(f"{redact(details)}error: {' '.join(redact(message).split())}\n").encode())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ the ratio is taken against the weights at the start of the step, while a capped 
 answer for the sampler, whose weights may be older and whose kernels differ.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
-from nanogrpo.sample import Group, Sample
+from nanogrpo.sample import Sample
 
 
 def limited(rewards: list[float], config: Config) -> NDArray:
@@ -38,14 +38,6 @@ def select(rewards: list[float], config: Config) -> str:
     lowest, highest = config.pass_rate
     pass_rate = sum(reward >= config.pass_reward for reward in rewards) / len(rewards)
     return "kept" if lowest <= pass_rate <= highest else "out_of_band"
-
-
-def judge(group: Group, config: Config) -> str:
-    if len(group.rewards) < len(group.samples):
-        return "failed"
-    if config.teacher or group.differs_by_token:  # equal rewards still leave something to learn
-        config = replace(config, keep_flat_groups=True)
-    return select(group.rewards, config)
 
 
 def group_advantages(rewards: NDArray, lengths: NDArray, config: Config) -> NDArray:

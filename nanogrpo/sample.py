@@ -1,6 +1,5 @@
 """The records that the rollout side and the training side share."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,7 +34,7 @@ class Score:
     reward: float | None  # finite, or None if scoring failed
     parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
     error: str | None = None
-    correctness: float | None = field(default=None, compare=False)  # of several parts, that which says right or wrong
+    correctness: float | None = field(default=None, compare=False)  # the part that says right or wrong, if any
     metrics: dict[str, float] = field(default_factory=dict, compare=False)  # numbers that the functions logged
     extra: dict[str, Any] = field(default_factory=dict, compare=False)  # other things that they logged
     per_token: dict[str, NDArray] = field(default_factory=dict, compare=False)  # dense rewards, by function
@@ -129,15 +128,6 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [score.reward for score in self.scores.values() if score.reward is not None]
-
-    @property
-    def differs_by_token(self) -> bool:
-        """Whether a dense reward tells some of its tokens from others."""
-        by_name = defaultdict(list)
-        for score in self.scores.values():
-            for name, values in score.per_token.items():
-                by_name[name].append(values)
-        return any(np.ptp(np.concatenate(arrays)) > 0 for arrays in by_name.values())
 
 
 @dataclass(frozen=True)

@@ -137,9 +137,9 @@ class Scheduler:
         self.handed_back = deque(sorted(entries, key=lambda entry: entry[0].id))
 
     def judge(self, group: Group) -> str:
-        from nanogrpo import loss  # only now, since it imports torch
+        from nanogrpo.selection import outcome_of  # only now, since it imports torch
 
-        return loss.judge(group, self.config)
+        return outcome_of(group, self.config)
 
     def trained(self) -> None:
         """The trainers are broadcasting. Load goes ahead of any later request, so the new version counts at once."""
@@ -207,6 +207,11 @@ class Scheduler:
         kept = any(group.outcome for group in self.live.values())
         more_to_train = self.training or (not self.exhausted and (self.end is None or kept))
         return not self.open_evaluation and (more_to_train or self.evaluated == self.version)
+
+    @property
+    def first_unscored(self) -> int:
+        """The position in the stream before which every group is scored."""
+        return next((position for position, group in self.live.items() if not group.outcome), self.next_position)
 
     @property
     def next_batch(self) -> list[Group]:

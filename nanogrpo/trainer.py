@@ -20,6 +20,8 @@ from nanogrpo.model import Policy
 from nanogrpo.packing import PackedRow, named_arrays, pack
 from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch, Sample
 
+SAMPLED_WEIGHTS = 2**15  # of each shard, for update_norm
+
 KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
 Frozen = Callable[..., tuple[Tensor, Tensor]]  # a model that does not learn, called as a Policy is
 
@@ -73,7 +75,8 @@ class Trainer:
                 self.forward_backward(next(micro_batches), minibatch, old_logprobs[done], is_last)
                 done += 1
             norms.append(self.update())
-        return {"lr": lr, "flops": self.flops, **self.metrics(norms)}
+        weights = sum(parameter.numel() for parameter in self.policy.parameters() if parameter.requires_grad)
+        return {"lr": lr, "flops": self.flops, "weights": weights, **self.metrics(norms)}
 
     @torch.no_grad()
     def logprobs(self, samples: list[Sample]) -> NDArray:
@@ -193,10 +196,25 @@ class Trainer:
         if math.isfinite(norm):
             if norm > self.config.max_grad_norm:
                 torch._foreach_mul_([shard for shard, _ in self.gradient_shards()], self.config.max_grad_norm / norm)
+            sampled = self.sampled_weights()
+            before = [values.clone() for values, _ in sampled]
             self.optimizer.step()
+            squares = [torch.dist(old, new) ** 2 * stands_for for old, (new, stands_for) in zip(before, sampled)]
+            self.add("update_norm", torch.stack(squares))
         self.optimizer.zero_grad()
         self.has_gradient = False
         return norm
+
+    def sampled_weights(self) -> list[tuple[Tensor, float]]:
+        """Views of evenly spaced weights in each shard that learns, and how many weights each stands for."""
+        sampled = []
+        for parameter in self.policy.parameters():
+            if isinstance(parameter, DTensor) and parameter.requires_grad:
+                shard = parameter.to_local().detach().view(-1)
+                values = shard[:: len(shard) // SAMPLED_WEIGHTS | 1]  # an odd stride meets every column
+                copies = self.plan.tp if parameter.placements[-1].is_replicate() else 1
+                sampled.append((values, len(shard) / max(len(values), 1) / copies))
+        return sampled
 
     def gradient_shards(self) -> list[tuple[Tensor, int]]:
         """This rank's piece of each gradient, and how many ranks hold that same piece."""
@@ -240,8 +258,9 @@ class Trainer:
         result = {}
         for name in dict.fromkeys(name for sums in by_rank for name in sums):
             totals, counts = zip(*(sums[name] for sums in by_rank if name in sums))
-            count = len(norms) if name == "loss" else sum(counts)
+            count = len(norms) if name in ("loss", "update_norm") else sum(counts)
             result[name] = sum(totals) / count if count else math.nan
+        result["update_norm"] = math.sqrt(result.get("update_norm", 0))
         result["grad_norm"] = sum(norms) / len(norms)
         result["skipped_updates"] = sum(not math.isfinite(norm) for norm in norms)
         if experts is not None:

@@ -1,5 +1,6 @@
 """A Python caller gets the command line's recipes, choices and errors, and its run's folder."""
 
+import json
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -79,9 +80,18 @@ def test_a_command_finds_the_folder_that_version_0_1_gave_it(flags, folder):
     assert default_out(parse(args=flags.split())) == folder
 
 
-def test_a_secret_is_no_part_of_a_runs_name_unless_it_already_is(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("folder", "stored"),
+    [(SECRET, "judge.py:score,api_key=abc"), ("runs/Qwen3-0.6B-0123abcd", "judge.py:score,api_key=***")],
+)
+def test_a_run_with_a_key_is_found_as_each_version_stored_it(tmp_path, monkeypatch, folder, stored):
     monkeypatch.chdir(tmp_path)
-    first, second = (Config(reward=f"judge.py:score,api_key={key}") for key in ("abc", "xyz"))
-    assert default_out(first) == default_out(second) != SECRET
-    Path(SECRET).mkdir(parents=True)
-    assert default_out(first) == SECRET and Path(default_out(second)).samefile(SECRET)
+    Path(folder).mkdir(parents=True)
+    Path(folder, "config.json").write_text(json.dumps(Config(reward=stored).flags | {"identity": {}}))
+    assert default_out(Config(reward="judge.py:score,api_key=abc")) == folder
+    assert default_out(Config(reward="judge.py:score,api_key=abc", lr=0.1)) != folder
+
+
+def test_two_values_of_any_option_are_two_experiments():
+    specs = "target_token=yes", "target_token=no", "api_key=sk-1", "api_key=sk-2"
+    assert len({default_out(Config(reward=f"judge.py:score,{spec}")) for spec in specs}) == 4

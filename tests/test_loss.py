@@ -7,9 +7,11 @@ import torch
 import compare
 import edits
 import tiny
+from launch import ROOT
 from nanogrpo import loss
 from nanogrpo.config import Config
 from nanogrpo.sample import Group, Score
+from nanogrpo.selection import outcome_of
 
 pytestmark = pytest.mark.quick
 
@@ -100,9 +102,22 @@ def test_on_policy_the_trust_region_changes_no_gradient(models, ranks):
 
 
 @pytest.mark.parametrize(
-    ("settings", "second", "outcome"), [({}, [1, 1], "flat"), ({}, [0, 2], "kept"), (dict(teacher="t"), [1, 1], "kept")]
+    ("settings", "credits_turns", "second", "outcome"),
+    [
+        ({}, False, [0, 2], "flat"),
+        ({}, True, [0, 2], "kept"),
+        ({}, True, [1, 1], "flat"),
+        (dict(teacher="t"), False, [1, 1], "kept"),
+    ],
 )
-def test_a_teacher_or_a_dense_reward_keeps_a_group_of_equal_rewards(settings, second, outcome):
-    scores = [Score(2.0, per_token={"dense": np.array(values)}) for values in ([1, 1], second)]
-    group = Group(0, None, dict.fromkeys(range(2)), scores=dict(enumerate(scores)))
-    assert loss.judge(group, Config(**settings)) == outcome
+def test_equal_rewards_are_kept_only_if_the_loss_learns_from_them(
+    monkeypatch, settings, credits_turns, second, outcome
+):
+    if credits_turns:
+        monkeypatch.setattr(loss, "token_advantages", None)  # so that the paste is undone afterwards
+        [paste] = ROOT.glob("examples/loss_edits/*turn*.py")
+        exec(paste.read_text(), vars(loss))
+    [samples] = tiny.make_batch(((3, (2, 2)),)).groups
+    scores = [Score(2.0, per_token={"progress": np.array(values, np.float32)}) for values in ([1, 1], second)]
+    group = Group(0, None, dict(enumerate(samples)), scores=dict(enumerate(scores)))
+    assert outcome_of(group, Config(**settings)) == outcome

@@ -37,14 +37,10 @@ from nanogrpo.data.stream import Data, PromptSet
 from nanogrpo.data.targets import may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
-from nanogrpo.environment.secrets import hiding_secrets
-from nanogrpo.errors import UserError
+from nanogrpo.errors import UserError, printable
+from nanogrpo.redaction import SOURCE_OPTIONS, public_spec
 from nanogrpo.rewards import CORRECTNESS, math_reward
 
-SOURCE_OPTIONS = (
-    *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these
-    *("split", "subset", "prompt_key", "answer_key", "encoding", "decimal"),
-)
 FIRST_ROWS = 100  # a source's conventions are read from these
 MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed is dropped without tokenizing it
 MAX_COLUMNS = 10_000
@@ -68,11 +64,6 @@ class Source:
 
 def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
     """Read every source of the run. Whatever is wrong with one raises a UserError."""
-    with hiding_secrets([*config.data, *config.eval_data]):
-        return _load_data(config, tokenizer, tools)
-
-
-def _load_data(config: Config, tokenizer: Any, tools: list[Any] | None) -> Data:
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
     evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
     if not evaluations:
@@ -159,6 +150,7 @@ def _names(sources: list[Source]) -> list[str]:
             stem = f"{path.parent.name}-{stem}"
         elif source.evaluation and not DATA_FILE.search(path.name):
             stem += "-" + source.options.get("split", "test")
+        stem = printable(stem)  # a file's name may be in another encoding
         spellings = chain([stem], (f"{stem}-{number}" for number in range(2, len(sources) + 2)))
         names.append(source.options.get("name") or next(name for name in spellings if name not in names + chosen))
     return names
@@ -344,7 +336,7 @@ class Loader:
             raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
         facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
         facts += ["generated" if self.is_task else str(self.columns)]
-        facts += ["reward " + " + ".join(map(_shown, prompts.rewards))]
+        facts += ["reward " + " + ".join(public_spec("reward", spec) for spec in prompts.rewards)]
         facts += [f"weight {source.options['weight']}"] if "weight" in source.options else []
         if len(self.times_asked) < len(prompts) and source.evaluation:
             repeats = f"only {len(self.times_asked):,} prompts differ, and one comes {max(self.times_asked.values())}"
@@ -354,12 +346,6 @@ class Loader:
         if unused and not self.is_task:
             causes.append(f"columns that the model does not see, and only a reward can: {listing(unused)}")
         return "\n  ".join([f"{prompts.name}: {'; '.join(facts)}", *causes, *self.notes[:20]])
-
-
-def _shown(reward: str) -> str:
-    """With no option but its weight, since one may be a secret."""
-    name, options = split_options(reward)
-    return name + "".join(f",weight={value}" for key, value in options if key == "weight")
 
 
 def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:

@@ -74,8 +74,8 @@ class Environment:
         return [function.name for function in self.scorer.functions[source]]
 
     def correctness(self, source: str) -> str | None:
-        """Of several rewards, the one that says right or wrong."""
-        return correctness_of(self.reward_names(source))
+        """The reward that says right or wrong."""
+        return correctness_of(self.scorer.functions[source])
 
     def close(self) -> None:
         for pool in self.pools:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -18,9 +19,9 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from nanogrpo.data.readers import fold
-from nanogrpo.environment.secrets import NEXT_OPTION, hiding_secrets, redact
-from nanogrpo.environment.worker import explain, find_function
+from nanogrpo.environment.worker import explain, find_function, outgoing
 from nanogrpo.errors import UserError
+from nanogrpo.redaction import FROM_ENVIRONMENT, NEXT_OPTION, hide, hide_options
 from nanogrpo.rewards import BUILT_IN, math_reward
 
 # What each convention passes whatever the row holds.
@@ -41,7 +42,7 @@ class Reward:
     function: Callable[..., Any]
     weight: float
     options: dict[str, Any]  # further keyword arguments, from the flag
-    secrets: set[str]  # among the run's options; nothing that it raises, returns or logs may show one
+    is_correctness: bool  # the flag says so
     has_taken: set[str] = field(default_factory=set)  # on plain-text rows: "text" or "messages"
 
     @cached_property
@@ -73,6 +74,7 @@ class Signature(NamedTuple):
     columns_needed: set[str]
     takes_group: bool
     is_async: bool
+    is_correctness: bool
 
 
 def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
@@ -84,10 +86,12 @@ def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
 def load_rewards(specs: dict[str, tuple[str, ...]], folders: Iterable[str] = ()) -> dict[str, list[Reward]]:
     """The functions of each source, each under a name of its own. Modules in `folders` can be imported afterwards."""
     rewards: dict[str, list[Reward]] = {source: [] for source in specs}
-    with hiding_secrets([spec for some in specs.values() for spec in some]) as secrets:
-        for source, some in specs.items():
-            for spec in some:
-                rewards[source].append(_load(spec, [other.name for other in rewards[source]], secrets))
+    for source, some in specs.items():
+        hide_options({"reward": some})
+        for spec in some:
+            rewards[source].append(_load(spec, [other.name for other in rewards[source]]))
+        if sum(reward.is_correctness for reward in rewards[source]) > 1:
+            raise UserError(f"several rewards of {source} have correctness=true. Leave it on one.")
     sys.path += folders
     return rewards
 
@@ -95,12 +99,15 @@ def load_rewards(specs: dict[str, tuple[str, ...]], folders: Iterable[str] = ())
 def signatures(rewards: dict[str, list[Reward]]) -> dict[str, list[Signature]]:
     def of(reward: Reward) -> Signature:
         is_async = any(map(inspect.iscoroutinefunction, [reward.function, type(reward.function).__call__]))
-        return Signature(reward.name, reward.weight, reward.columns_needed, reward.convention is TRL, is_async)
+        takes_group = reward.convention is TRL
+        return Signature(
+            reward.name, reward.weight, reward.columns_needed, takes_group, is_async, reward.is_correctness
+        )
 
     return {source: list(map(of, some)) for source, some in rewards.items()}
 
 
-def _load(spec: str, taken: list[str], secrets: set[str]) -> Reward:
+def _load(spec: str, taken: list[str]) -> Reward:
     target, *rest = re.split(NEXT_OPTION, spec)
     name = target.removesuffix("()").rpartition(":")[2]
     if twins := sum(re.fullmatch(rf"{re.escape(name)}(-\d+)?", other) is not None for other in taken):
@@ -110,7 +117,10 @@ def _load(spec: str, taken: list[str], secrets: set[str]) -> Reward:
     weight = options.pop("weight", 1.0)
     if not isinstance(weight, int | float) or not abs(weight) < math.inf:
         raise UserError(f"the reward {target} needs a finite number for its weight.")
-    reward = Reward(name, function, weight, options, secrets)
+    is_correctness = options.pop("correctness", False)
+    if not isinstance(is_correctness, bool):
+        raise UserError(f"the reward {target} takes true or false for correctness.")
+    reward = Reward(name, function, weight, options, is_correctness)
     if not reward.takes_any and (unknown := options.keys() - set(reward.parameters)):
         raise UserError(f"the reward {target} has no parameter {min(unknown)}. Leave that option out.")
     if target.endswith("()") or _may_be_factory(reward):
@@ -133,19 +143,19 @@ def _product_of(factory: Reward, is_certain: bool) -> Reward:
     try:
         product = factory.function(**factory.options)
     except (Exception, SystemExit) as error:
-        raise UserError(
-            f"the reward {factory.name} fails with its options: {explain(error, factory.secrets)}"
-        ) from error
+        raise UserError(f"the reward {factory.name} fails with its options: {explain(error)}") from error
     if is_certain and not callable(product):
-        shown = redact(repr(product), factory.secrets)[:80]
+        shown = outgoing(repr(product))[:80]
         raise UserError(f"{factory.name}() returns {shown}, which cannot be called. Name a reward function.")
     return replace(factory, function=product, options={}) if callable(product) else factory
 
 
 def _option(target: str, function: Callable[..., Any], key: str, text: str) -> tuple[str, Any]:
     """The parameter that a key means, and the value as the type of its annotation, or else of its default."""
-    if fold(key) == "weight":
-        return "weight", _untyped(text)
+    if fold(key) in ("weight", "correctness"):
+        return fold(key), _untyped(text)
+    if text.startswith(FROM_ENVIRONMENT):
+        text = _from_environment(target, text)
     parameters = inspect.signature(function).parameters
     if key not in parameters:
         key = next((name for name in parameters if fold(name) == fold(key)), key.replace("-", "_"))
@@ -162,6 +172,14 @@ def _option(target: str, function: Callable[..., Any], key: str, text: str) -> t
     except WRONG_TYPE:
         kind = inspect.formatannotation(hint)
         raise UserError(f"the reward {target} takes {key} as {kind}, and not {text}. Change that option.") from None
+
+
+def _from_environment(target: str, text: str) -> str:
+    name = text.removeprefix(FROM_ENVIRONMENT)
+    if name not in os.environ:
+        raise UserError(f"the reward {target} has an option {text}, but that variable is not set. Export it.")
+    hide(os.environ[name], text)
+    return os.environ[name]
 
 
 def _typed(text: str, hint: Any) -> Any:

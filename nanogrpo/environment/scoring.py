@@ -20,8 +20,7 @@ from nanogrpo.data.chat import opened_thinking
 from nanogrpo.data.readers import fold, listing
 from nanogrpo.environment.pool import Errand, Pool
 from nanogrpo.environment.reward_specs import OF_EPISODE, OURS, TRL, VERL, Reward, Signature, load_rewards, signatures
-from nanogrpo.environment.secrets import redact
-from nanogrpo.environment.worker import UserCall, explain, outcomes
+from nanogrpo.environment.worker import UserCall, explain, outcomes, outgoing
 from nanogrpo.errors import UserError
 from nanogrpo.rewards import BUILT_IN, CORRECTNESS
 from nanogrpo.sample import Prompt, Score, TokenIds, Transcript
@@ -164,7 +163,7 @@ class Scorer:
                     self._post(id, Score(None, error=failure) if failure else score)
 
     def _explain(self, failure: Exception, responses: int) -> str:
-        if isinstance(failure, TimeoutError):  # output/guards.py knows a time-out by these words
+        if isinstance(failure, TimeoutError):
             each = " for each response" if responses > 1 else ""
             return f"scoring took longer than --reward-timeout {self._timeout:g}{each}"
         if isinstance(failure, ChildProcessError):
@@ -181,7 +180,7 @@ def add_up(rewards: list[Signature], parts: dict[str, Part]) -> Score:
         error = "every reward function returned None, so none applies to this prompt"
     if not error and not math.isfinite(total):
         error = "the weighted rewards overflow"
-    judge = correctness_of([reward.name for reward in rewards])
+    judge = correctness_of(rewards)
     return Score(
         reward=None if error else total,
         parts={reward.name: values[reward.name] for reward in rewards if reward.name in values},
@@ -193,15 +192,11 @@ def add_up(rewards: list[Signature], parts: dict[str, Part]) -> Score:
     )
 
 
-def correctness_of(names: list[str]) -> str | None:
-    """Of several functions, the one that says whether a response is right."""
-
-    def rank(name: str) -> tuple[bool, bool, bool]:
-        words = name.lower().replace("_", " ")
-        sounds_like_style = re.search(r"(?<![a-z])(format|tags?\b|xml|len\b|length|overlong|penal|repet)", words)
-        return name not in CORRECTNESS, bool(sounds_like_style), not re.search("accura|correct", words)
-
-    return min(names, key=rank) if len(names) > 1 else None
+def correctness_of(rewards: list[Signature]) -> str | None:
+    """The function that says whether a response is right: the one marked so, the built-in one, or the only one."""
+    marked = [reward for reward in rewards if reward.is_correctness]
+    candidates = marked or [reward for reward in rewards if reward.name in CORRECTNESS] or rewards
+    return candidates[0].name if len(candidates) == 1 else None
 
 
 # In a worker: calling a function in our convention, TRL's or verl's, and reading what it returns.
@@ -232,7 +227,7 @@ class RewardCall(UserCall):
         return self.reward.function(**self.arguments())
 
     def fail(self, error: BaseException) -> None:
-        self.errors.append(explain(error, self.reward.secrets))
+        self.errors.append(explain(error))
         wrong_form = self.form == "messages" or TOOK_TEXT_FOR_MESSAGES.search(str(error))
         if self.on_text_rows and wrong_form and not self.reward.has_taken and len(self.errors) == 1:
             self.form = "text" if self.form == "messages" else "messages"
@@ -254,7 +249,7 @@ class RewardCall(UserCall):
             for part, value, attempt in zip(self.parts, values, self.attempts):
                 self.read_value(part, value, attempt)
         except Exception as error:
-            return self.failures(explain(error, self.reward.secrets))
+            return self.failures(explain(error))
         if self.on_text_rows and any(part.value is not None for part in self.parts):
             self.reward.has_taken.add(self.form)
         return self.parts
@@ -327,20 +322,20 @@ class RewardCall(UserCall):
 
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         for part, value in zip(self.parts, values):
-            part.extra[str(column)] = self.storable(value)
+            part.extra[outgoing(column)] = self.storable(value)
 
     def log(self, part: Part, name: Any, value: Any) -> None:
         if isinstance(value, Real | np.bool_) and math.isfinite(value):
-            part.metrics[str(name)] = float(value)
+            part.metrics[outgoing(name)] = float(value)
         else:
-            part.extra[str(name)] = self.storable(value)
+            part.extra[outgoing(name)] = self.storable(value)
 
     def storable(self, value: Any) -> Any:
         is_plain = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-        return value if is_plain else redact(str(value), self.reward.secrets)[:2000]
+        return value if is_plain else outgoing(value)[:2000]
 
     def shown(self, value: Any) -> str:
-        return redact(repr(value), self.reward.secrets)[:80]
+        return outgoing(repr(value))[:80]
 
 
 def _annotated_form(reward: Reward) -> str:

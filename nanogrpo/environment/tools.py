@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 
-from nanogrpo.environment.secrets import hiding_secrets, without_secrets
 from nanogrpo.environment.worker import UserCall, explain, find_function, outcomes
 from nanogrpo.errors import EndEpisode, UserError
 
@@ -35,13 +34,12 @@ class ToolResult(NamedTuple):
 def load_tools(specs: tuple[str, ...], env: str | None = None) -> Tools:
     tools: Tools = {}
     flagged = [("--tools", spec) for spec in specs] + ([(ENV, env)] if env else [])
-    with hiding_secrets([spec for _, spec in flagged]):
-        for flag, spec in flagged:
-            place, _, function = spec.rpartition(":")
-            name = ENV if flag == ENV else function
-            if not place or not function.isidentifier() or name in tools or without_secrets(spec) != spec:
-                raise UserError(f"{flag} takes file.py:function or module:function, each name once, and not {spec}.")
-            tools[name] = find_function(place, function)
+    for flag, spec in flagged:
+        place, _, function = spec.rpartition(":")
+        name = ENV if flag == ENV else function
+        if not place or not function.isidentifier() or name in tools:
+            raise UserError(f"{flag} takes file.py:function or module:function, each name once, and not {spec}.")
+        tools[name] = find_function(place, function)
     return tools
 
 

@@ -34,8 +34,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nanogrpo.environment import frozen_source
-from nanogrpo.environment.secrets import redact, secrets_of_environment
 from nanogrpo.errors import STOP_SIGNALS, UserError, is_library
+from nanogrpo.redaction import hide_environment, redact
 
 LINK_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
 
@@ -118,7 +118,7 @@ def work(descriptor: int, lifeline: int) -> None:
         try:
             program = load()
         except UserError as error:
-            return link.send(error)
+            return link.send(UserError(redact(str(error))))
         can_fork = not any(stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) for mode in _open_descriptors(ours).values())
         link.send(Imported(*_freeze_imports(), can_fork))
         while isinstance(message := link.recv(), Fork):
@@ -309,10 +309,15 @@ def _importable_name(top: Path) -> str:
     return name
 
 
-def explain(error: BaseException, secrets: Collection[str] = ()) -> str:
+def explain(error: BaseException) -> str:
     """On one line, with the place where it was raised."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
     frames = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(__file__))]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    message = redact(str(error), {*secrets, *secrets_of_environment()})
-    return f"{type(error).__name__}: {' '.join(message.split())[:300]}{place}"
+    return f"{type(error).__name__}: {' '.join(outgoing(error).split())[:300]}{place}"
+
+
+def outgoing(value: object) -> str:
+    """The text of anything that users' code has made, without keys."""
+    hide_environment()  # anew, since that code may have added to it
+    return redact(str(value))

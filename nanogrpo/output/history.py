@@ -12,15 +12,14 @@ from typing import Any
 
 from nanogrpo.checkpoint import write_atomically
 from nanogrpo.config import DEFAULTS, Config
-from nanogrpo.environment.secrets import without_secrets
 from nanogrpo.errors import UserError
+from nanogrpo.redaction import public, was_stored_as
 
 HISTORY = "history.jsonl"
 SOURCE_ROOT = Path(__file__).parents[2]
 NO_CHANGE = ("out", "fresh", "plan", "debug")  # these choose the run or how to watch it, and do not change it
 SET_BY_DEBUG = ("reward_workers", "reward_timeout", "stall_timeout")
 
-MAY_HOLD_SECRETS = ("data", "eval_data", "reward", "tools", "env", "engine_args")
 MOST_SOURCE_FILES_NAMED = 5
 
 Entry = dict[str, Any]  # one start
@@ -35,13 +34,12 @@ def source_digests() -> dict[str, str]:
     return {name: _digest(SOURCE_ROOT / name) for name in names if "/." not in name}  # not an editor's hidden files
 
 
-def public(flags: dict[str, Any]) -> dict[str, Any]:
-    """As they may be printed and stored."""
-
-    def masked(value: Any) -> Any:
-        return without_secrets(value) if isinstance(value, str) else type(value)(map(without_secrets, value))
-
-    return flags | {name: masked(flags[name]) for name in MAY_HOLD_SECRETS if flags.get(name)}
+def is_as_stored(name: str, config: Config, stored_flags: dict[str, Any]) -> bool:
+    """A flag that the stored run's version did not have counts as its default."""
+    value, stored = config.flags[name], stored_flags.get(name, DEFAULTS[name])
+    if name in ("data", "eval_data", "reward"):
+        return len(value) == len(stored) and all(map(was_stored_as, value, stored))
+    return json.loads(json.dumps(stored)) in json.loads(json.dumps([value, public({name: value})[name]]))
 
 
 def describe_start(config: Config, step: int, users_files: Iterable[Path], inputs: dict[str, str]) -> Entry:
@@ -85,14 +83,14 @@ def maker_of(starts: list[Entry], step: int) -> Entry | None:
     return next(reversed(earlier or training), None)
 
 
-def changes(before: Entry, now: Entry) -> dict[str, str]:
+def changes(before: Entry, now: Entry, config: Config) -> dict[str, str]:
     """Each in words, by the name of the flag or the file."""
     debugged = before["flags"].get("debug") or now["flags"]["debug"]
     ignored = NO_CHANGE + SET_BY_DEBUG if debugged else NO_CHANGE
     found = {}
     for name, value in now["flags"].items():
-        old = before["flags"].get(name, json.loads(json.dumps(DEFAULTS[name])))
-        if old != value and name not in ignored:
+        if not is_as_stored(name, config, before["flags"]) and name not in ignored:
+            old = before["flags"].get(name, DEFAULTS[name])
             found[name] = f"--{name.replace('_', '-')} from {json.dumps(old)} to {json.dumps(value)}"
     if before["files"] is not None:
         names = now["files"] | before["files"]

@@ -6,18 +6,19 @@ rollout.py's run is one with no trainers: a single evaluation, whose groups are 
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from nanogrpo.checkpoint import checkpoint_steps, write_atomically
+from nanogrpo.checkpoint import checkpoint_folder, checkpoint_steps, write_atomically
 from nanogrpo.config import Config
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
+from nanogrpo.output.diagnosis import Diagnosis
 from nanogrpo.output.guards import Guards, check_engines, warn_of_settings
-from nanogrpo.output.outdir import OutDir
+from nanogrpo.output.outdir import OutDir, keep_checkpoint
 from nanogrpo.output.terminal import Display, Status, say
 from nanogrpo.output.timeline import Span, Timeline, append_to_trace
 from nanogrpo.queues import Progress
@@ -54,10 +55,14 @@ class Monitor:
         self.write_error: Exception | None = None
         self.guards = Guards(config)
         self.gave_up: UserError | None = None  # nothing more can be learned, but what has been is worth saving
-        self.is_mastered = False
+        self.diagnosis = Diagnosis(config, self.checkpoint_before)
+        self.nothing_is_left = False  # to learn from; the run then ends as after its last step
+        self.failed_views = False
         self.timeline = Timeline(plan, time.time())
-        self.sampled = metrics.Sampled(functions)
-        self.new_evaluation = partial(metrics.Evaluated, functions, config.given_pass_reward, unsampled)
+        lowest_rewards: dict[str, float] = {}
+        self.new_sampled = partial(metrics.Sampled, config, functions, lowest_rewards)
+        self.sampled = self.new_sampled()
+        self.new_evaluation = partial(metrics.Evaluated, functions, lowest_rewards, config.given_pass_reward, unsampled)
         self.evaluated = self.new_evaluation()
         self.evaluated_groups: list[Group] = []  # kept only to be saved
         self.outcomes: Counter[str | None] = Counter()  # of all groups
@@ -91,7 +96,12 @@ class Monitor:
         self.records.submit(lambda: None if self.write_error else self._write(write, *args))
 
     def view(self, write: Callable[..., Any], *args: Any) -> None:
-        self.views.submit(self._write, write, *args)
+        self.views.submit(write, *args).add_done_callback(self._warn_of_failure)
+
+    def _warn_of_failure(self, view: Future[Any]) -> None:
+        if view.exception() and not self.failed_views:
+            self.failed_views = True
+            say(f"warning: the report, the timeline or a tracker failed: {view.exception()!r}. The run goes on.")
 
     def _write(self, write: Callable[..., Any], *args: Any) -> None:
         try:
@@ -104,7 +114,7 @@ class Monitor:
         try:
             return check(*args)
         except UserError as error:
-            if not self.scheduler.stopping and not self.is_mastered:
+            if not self.scheduler.stopping and not self.nothing_is_left:
                 self.gave_up = self.gave_up or error
 
     def say(self, text: str) -> None:
@@ -120,12 +130,12 @@ class Monitor:
     def checked(self, gaps: dict[int, float]) -> None:
         self.guard(check_engines, gaps, self.config, self.plan)
 
-    def scored(self, group: Group, id: int, score: Score) -> None:
+    def scored(self, group: Group, score: Score) -> None:
         if group.outcome:
             self.guards.check_scores(group)
             add = self.add_evaluated if group.position is None else self.add_sampled
             add(group)
-        self.guard(self.guards.check_score, group, id, score)
+        self.guard(self.guards.check_score, group, score)
 
     def add_sampled(self, group: Group) -> None:
         self.sampled.add_group(group)
@@ -133,12 +143,30 @@ class Monitor:
         if self.flat_prompts:
             self.flat_prompts.scored(group)
         self.examples[group.outcome] = group
-        if self.guard(self.guards.check_group, group) and not self.is_mastered:
-            if not self.step:
-                self.gave_up = self.guards.nothing_to_learn()
-                return
-            self.is_mastered = True
-            say("the task is mastered: group after group has only good answers. Read responses.txt to see if they are.")
+        self.guards.count_failures(group)
+        assert group.position is not None
+        self.diagnosis.add(group.position, group)
+        self.diagnosis.count_up_to(self.scheduler.first_unscored)
+        if self.diagnosis.nothing_is_left and not (self.nothing_is_left or self.gave_up):
+            # With no step, or with a reward that is down, there is no end to export.
+            if self.scheduler.taken and self.diagnosis.shares()[0][0] != "failed":
+                self.nothing_is_left = True
+            else:
+                self.gave_up = UserError(self.diagnosis.describe_dropped())
+
+    def count_skipped(self) -> None:
+        while self.flat_prompts and self.flat_prompts.skipped:
+            position, prompt = self.flat_prompts.skipped.pop()
+            reward, parts = self.flat_prompts.rewards[prompt.id]
+            self.sampled.add_skipped(prompt.source, reward, parts)
+            self.diagnosis.add(position, reward)
+
+    def checkpoint_before(self, step: int) -> str:
+        if not (steps := [one for one in checkpoint_steps(self.out.path) if one <= step]):
+            return "No checkpoint is from before that."
+        folder = checkpoint_folder(self.out.path, steps[-1])
+        keep_checkpoint(folder, "It is from before the run collapsed.")
+        return f"{folder} is from before that, and stays."
 
     def add_evaluated(self, group: Group) -> None:
         self.evaluated.add_group(group)
@@ -165,10 +193,12 @@ class Monitor:
             return {}
         step = self.scheduler.version
         groups = self.scheduler.groups
+        knows_sampler = all(sample.decoding.for_training for sample in groups[0].samples.values())
         if self.guards.steps:
-            self.guard(self.guards.check_step, step, stats)
+            self.guard(self.guards.check_step, step, stats, knows_sampler)
         else:  # a first step that is wrong is not worth saving
-            self.guards.check_step(step, stats)
+            self.guards.check_step(step, stats, knows_sampler)
+        self.diagnosis.add_step(step, stats, weights=stats.pop("weights"))
         self.guard(self.guards.check_failures)
         flops = stats.pop("flops")
         if self.config.replay:
@@ -185,7 +215,7 @@ class Monitor:
         self.pending = line
         self.recent_lines.append(line)
         self.shown |= sampled
-        self.sampled = metrics.Sampled(self.sampled.functions)
+        self.sampled = self.new_sampled()
         self.examples["kept"] = groups[0]
         self.save_examples(step)
         if self.config.save_rollouts:
@@ -193,7 +223,7 @@ class Monitor:
         last_step = self.display.total
         self.status.say(f"step {step}/{last_step}  {_summarize(self.shown | line)}  {self.display.advance(step)}")
         if step % VERDICT_EVERY_STEPS == 0 and step < last_step:
-            say(self.verdict())
+            say("\n".join([*self.diagnosis.findings(), self.verdict()]))
         return line
 
     def save_examples(self, step: int) -> None:
@@ -211,6 +241,7 @@ class Monitor:
 
     def watch(self, any_rank_waits: bool) -> None:
         """Called after each round of events and decisions."""
+        self.count_skipped()
         if any_rank_waits:
             self.timeline.blame(self.scheduler.bottleneck(), time.time())
         if self.plan.trainers and (self.pending or self.evaluated.sets) and self.scheduler.settled:
@@ -223,7 +254,7 @@ class Monitor:
         return f"{work}, {done}/{total} micro-batches" if work.endswith("training") else work
 
     def write_pending(self) -> None:
-        # A task is found to be mastered only after its last step's line is written.
+        # That nothing is left to learn from is found only after the last step's line is written.
         write = self.out.add_line if self.pending else self.out.amend_last_line
         line = (self.pending or {"step": self.step}) | self.evaluated.result()
         if self.evaluated.sets:
@@ -242,9 +273,8 @@ class Monitor:
         """On the run so far."""
         lines = list(self.recent_lines)
         dropped = 1 - self.outcomes["kept"] / self.outcomes.total() if self.outcomes else 0
-        of_time = self.timeline.verdict()
-        findings = [of_time, self.timeline.empty_engines(lines)]
-        if "waited for tools" in of_time:
+        findings = [self.timeline.verdict(), self.timeline.empty_engines(lines)]
+        if (loss := self.timeline.largest_loss()) and loss[1] == "tools":
             findings.append(_slowest_tool(lines))
         if dropped >= MANY_DROPPED:
             findings.append(f"{dropped:.0%} of the groups were generated and then dropped: see responses.txt.")
@@ -257,7 +287,7 @@ class Monitor:
             write_atomically(self.out.path / "report.png", draw(self.out.metrics(), spans, verdict, self.plan))
 
         self.reported_at = time.time()
-        self.view(write, list(self.timeline.recent), self.verdict())
+        self.view(write, list(self.timeline.recent), " ".join([*self.diagnosis.findings(), self.verdict()]))
 
     def close(self, was_signalled: bool) -> None:
         """Raises if the run gave up."""
@@ -278,17 +308,24 @@ class Monitor:
             raise self.write_error
         if self.plan.trainers:
             self.end_training(finished=not (was_signalled or self.gave_up))
+        elif was_signalled:
+            say(f"stopped early, so no figures are given. The samples so far are in {self.out.path / 'rollouts.jsonl'}")
         elif not self.gave_up:
             self.end_sampling()
         if self.gave_up:
             raise self.gave_up
 
     def end_training(self, finished: bool) -> None:
-        if finished and not self.step:
-            raise self.guards.nothing_to_learn()
+        for finding in self.diagnosis.findings():
+            say(finding)
+        if finished and not self.step:  # --epochs ran out
+            raise UserError(self.diagnosis.describe_dropped())
         if self.guards.steps:
             say(self.verdict())
-        if finished:
+        if finished and self.nothing_is_left and self.step < self.display.total:
+            say(self.diagnosis.describe_dropped())
+            say(f"ended early, after step {self.step}: the model is in {self.out.path / 'model'}")
+        elif finished:
             say(f"done after step {self.step}: the model is in {self.out.path / 'model'}")
         else:
             command = "the same command without --fresh" if self.config.fresh else "the same command"
@@ -296,7 +333,7 @@ class Monitor:
 
     def end_sampling(self) -> None:
         if self.evaluated.sets and not self.guards.has_scored:
-            raise UserError(f"no sample could be scored. Fix the reward, which says: {self.guards.last_error}")
+            raise UserError(f"no sample could be scored. Fix this failure: {self.guards.last_error}")
         self.out.add_line({"step": 0, **self.evaluated.result()})
         done = len(self.scheduler.evaluation) - self.scheduler.open_evaluation
         say(f"{done} prompts x {self.config.eval_samples} samples: {_describe(self.evaluated)}")
@@ -341,7 +378,9 @@ def _describe(evaluated: metrics.Evaluated) -> str:
         prefix = f"eval/{name}/"
         values = {key.removeprefix(prefix): value for key, value in result.items() if key.startswith(prefix)}
         parts = [f"{key.removeprefix('reward/')} {values[key]:.3f}" for key in values if key.startswith("reward/")]
-        words = [f"mean reward {values['reward']:.3f} +- {values['reward_stderr']:.3f}".removesuffix(" +- nan")]
+        words = ["no score"]
+        if "reward" in values:
+            words = [f"mean reward {values['reward']:.3f} +- {values['reward_stderr']:.3f}".removesuffix(" +- nan")]
         if len(parts) > 1:
             words[0] += f" ({', '.join(parts)})"
         words.append(f"response length {values['response_length']:.0f}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import json
 import math
@@ -9,6 +10,7 @@ import os
 import re
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, fields
 from importlib import metadata
@@ -23,6 +25,7 @@ from nanogrpo.export import ending
 from nanogrpo.layout import Plan
 from nanogrpo.output import history
 from nanogrpo.output.terminal import say
+from nanogrpo.redaction import public
 
 START_OVER = "To start over, pass --fresh or choose another --out."
 LORA = "--lora-rank or --lora-alpha"
@@ -53,29 +56,37 @@ RUN_FILES = """
 
 def default_out(config: Config) -> str:
     """The same experiment gets the same folder, so the same command resumes it, on any layout and for more steps."""
+    defaults = Config().flags
+    chosen = {
+        name: value for name, value in config.flags.items() if name in EXPERIMENT_FLAGS and value != defaults[name]
+    }
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    name = f"runs/{config.recipe or Path(config.model).name}"
+    if os.path.exists(f"{name}-{digest}"):
+        return f"{name}-{digest}"
+    # Earlier versions named some runs otherwise, but each run has a record of its flags.
+    for folder in sorted(glob.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
+        record = _read_record(Path(folder))
+        is_same = record and all(history.is_as_stored(flag, config, record) for flag in EXPERIMENT_FLAGS)
+        if is_same and not record.get("pilot_samples"):
+            return folder
+    return f"{name}-{digest}"
 
-    def named_after(flags: dict[str, Any]) -> str:
-        defaults = Config().flags
-        chosen = {name: flags[name] for name in EXPERIMENT_FLAGS if flags[name] != defaults[name]}
-        digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-        return f"runs/{config.recipe or Path(config.model).name}-{digest}"
 
-    with_secrets = named_after(config.flags)  # as the runs that version 0.1 stored are named
-    name = named_after(history.public(config.flags))
-    if os.path.exists(with_secrets) and not os.path.lexists(name):  # so that it is still found with a new key
-        with contextlib.suppress(OSError):
-            os.symlink(os.path.basename(with_secrets), name)
-    return with_secrets if os.path.exists(with_secrets) else name
+def _read_record(folder: Path) -> dict[str, Any]:
+    """A run's config.json, or nothing."""
+    try:
+        record = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return record if isinstance(record, dict) and "identity" in record else {}
 
 
 def stored_record(config: Config) -> dict[str, Any]:
     """config.json of the run that this command would resume, or nothing."""
     folder = Path(config.out or default_out(config))
-    try:
-        record = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    is_ours = isinstance(record, dict) and record.get("model") == config.model
+    record = _read_record(folder)
+    is_ours = record.get("model") == config.model
     return record if is_ours and (not config.fresh or history.is_restart(folder)) else {}
 
 
@@ -125,7 +136,8 @@ class OutDir:
 
     def is_finished(self, last_step: int) -> bool:
         """With --epochs, dropped groups can end a run before its last step."""
-        return self.ending.get("step", -1) >= last_step or self.ending == ending(self.config, self.step)
+        has_used_its_epochs = bool(self.config.epochs) and self.ending == ending(self.config, self.step)
+        return self.ending.get("step", -1) >= last_step or has_used_its_epochs
 
     def _take_lock(self) -> None:
         for _ in range(20):  # a job that was just killed takes a moment to let go
@@ -137,11 +149,7 @@ class OutDir:
 
     def _move_old_run_aside(self) -> None:
         """Only a run's own files move: the folder may hold the user's too."""
-        try:
-            is_a_run = "identity" in json.loads((self.path / "config.json").read_bytes())
-        except (OSError, ValueError, TypeError):
-            is_a_run = False
-        if not is_a_run:
+        if not _read_record(self.path):
             return
         if history.is_restart(self.path):
             say("this is an automatic restart, so it resumes in spite of --fresh")
@@ -166,7 +174,7 @@ class OutDir:
         starts = history.read(self.path)
         before = history.maker_of(starts, self.step)
         now = history.describe_start(self.config, self.step, users_files, inputs)
-        changes = history.changes(before, now) if before else {}
+        changes = history.changes(before, now, self.config) if before else {}
         if changes:
             say(f"warning: changed since this run last trained: {'; '.join(changes.values())}.")
         harmless = {*now["flags"], *inputs} - EXPERIMENT_FLAGS - {"allow"}  # it may add evaluation questions
@@ -182,10 +190,7 @@ class OutDir:
         found = sorted(path.name for pattern in overwritten for path in self.path.glob(pattern))
         if not found:
             return
-        try:
-            stored = json.loads((self.path / "config.json").read_bytes())["identity"]
-        except (OSError, ValueError, KeyError, TypeError):
-            stored = None
+        stored = _read_record(self.path).get("identity")
         if not stored or not self.identity:
             raise UserError(f"{self.path} holds {found[0]}, which this run would overwrite. Choose another --out.")
         if other := difference(stored, self.identity):
@@ -196,7 +201,7 @@ class OutDir:
     def begin(self, plan: Plan, model_commit: str | None) -> None:
         """Record the configuration, and set aside whatever was logged after the checkpoint."""
         versions = {package: found.version for package in PACKAGES for found in metadata.distributions(name=package)}
-        record = history.public(self.config.flags)
+        record = public(self.config.flags)
         record |= {"plan": asdict(plan), "versions": versions, "identity": self.identity}
         record |= {"model_commit": model_commit} if model_commit else {}
         write_atomically(self.path / "config.json", json.dumps(record, indent=1).encode())
@@ -237,12 +242,18 @@ class OutDir:
         """Delete the checkpoints that newer ones have replaced, but none that the user may want or has touched."""
         steps = checkpoint_steps(self.path)
         starts = history.read(self.path)
-        evaluated = [line for line in self.metrics() if line["step"] in steps and line.get("eval_reward") is not None]
-        _, best = max(((line["eval_reward"], line["step"]) for line in evaluated), default=(0, None))
         turning_points = {start["step"] for start in starts if start["trains"] and start.get("changes_learning")}
+        comparable = defaultdict(list)  # evaluations with the same rewards, sets and sampling
+        for line in self.metrics():
+            maker = history.maker_of(starts, line["step"])
+            if maker and line["step"] in steps and line.get("eval_reward") is not None:
+                settings = [value for name, value in maker["flags"].items() if name.startswith("eval_")]
+                turns = sum(point < line["step"] for point in turning_points)
+                comparable[repr([turns, settings, maker.get("inputs")])].append((line["eval_reward"], line["step"]))
+        best = {max(evaluations)[1] for evaluations in comparable.values()}
         for newer, step in enumerate(reversed(steps)):
             maker = history.maker_of(starts, step)
-            if not maker or maker["step"] >= step or step == best or step in turning_points:
+            if not maker or maker["step"] >= step or step in best or step in turning_points:
                 continue
             keep = self.config.keep_checkpoints
             if "keep_checkpoints" not in self.config.given:  # a forgotten flag deletes nothing
@@ -258,11 +269,14 @@ class OutDir:
 
 def difference(stored: dict[str, Any], now: dict[str, Any]) -> str | None:
     """What keeps a run from resuming, in words that follow "holds a run with"."""
-    for name in sorted({*now, LORA} - {"data set", "prompts", "columns", "base checksums"}):
+    for name in sorted({*now, LORA} - {"data set", "prompts", "columns", "base checksums", "teachers"}):
         if stored.get(name) != now.get(name):
             return f"another {name}"
-    if "base checksums" in stored and stored["base checksums"] != now["base checksums"]:
+    if "base checksums" in stored.keys() & now.keys() and stored["base checksums"] != now["base checksums"]:
         return "another model"
+    for name, checksums in now.get("teachers", {}).items():
+        if stored.get("teachers", {}).get(name, checksums) != checksums:
+            return f"other weights in --teacher {name}"
     if "prompts" not in stored or "prompts" not in now:  # version 0.1, or a replay
         if stored.get("data set") == now.get("data set"):
             return None
@@ -273,6 +287,12 @@ def difference(stored: dict[str, Any], now: dict[str, Any]) -> str | None:
         if changed := sorted(name for name in before.keys() & columns.keys() if before[name] != columns[name]):
             return f"another data set: the column {changed[0]!r} has changed"
     return None
+
+
+def keep_checkpoint(checkpoint: Path, why: str) -> None:
+    """No run prunes a checkpoint to which a file was added."""
+    with contextlib.suppress(OSError):
+        (checkpoint / "in-use.txt").write_text(why + "\n", errors="backslashreplace")
 
 
 def _is_untouched(checkpoint: Path) -> bool:

@@ -16,6 +16,8 @@ from nanogrpo.errors import UserError, printable
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Group, Prompt, Sample, Score
 
 ARRAYS = ("prompt_tokens", "response_tokens", "logprobs")
+LINE_BYTES = 2**24
+LINE_BYTES_PER_TOKEN = 2**14  # more, for its kept tokens and routes
 
 
 def append(path: Path, step: int, group: Group) -> None:
@@ -33,7 +35,9 @@ def append_text(path: Path, step: int, groups: list[Group]) -> None:
     """responses.txt: each group's best and worst response. The model's lines are marked, so none can pass for ours."""
     lines = []
     for group in groups:
-        by_reward = sorted(group.samples, key=lambda id: group.samples[id].reward)
+        by_reward = sorted(
+            group.samples, key=lambda id: (group.scores[id].reward is not None, group.samples[id].reward)
+        )
         lines += [f"step {step}, prompt {group.prompt.id!r}: {group.outcome}", _quoted(group.prompt.text)]
         for id in [by_reward[-1], by_reward[0]][: len(set(group.rewards))] or by_reward[:1]:
             cut_off = "" if group.samples[id].finished else ", cut off"
@@ -47,6 +51,8 @@ def _quoted(text: str) -> str:
 
 
 def _records(step: int, group: Group) -> list[dict[str, Any]]:
+    # A replayed file may not have said how it was sampled.
+    knows_sampling = group.prompt.source != "replay" or next(iter(group.samples.values())).decoding.for_training
     return [
         {
             "step": step,
@@ -62,6 +68,7 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
             "finished": sample.finished,
             "group": min(group.samples),  # tells two groups apart when a small data set repeats within a step
             "version": sample.version,
+            **({"sampling": _sampling(sample.decoding)} if knows_sampling else {}),
             **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
             **({"messages": group.prompt.messages + turns.messages} if (turns := group.transcripts.get(id)) else {}),
             **({"reward_parts": group.scores[id].parts} if group.scores[id].parts else {}),
@@ -69,6 +76,10 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
         }
         for id, sample in group.samples.items()
     ]
+
+
+def _sampling(decoding: Decoding) -> dict[str, float]:
+    return {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
 
 
 def _runs_of_zeros(mask: list[int], length: int) -> tuple[tuple[int, int], ...]:
@@ -89,7 +100,8 @@ def _check_like_the_others(sample: Sample, shapes: dict[str, Any]) -> None:
 class RolloutFile:
     """Checked whole when opened, then read a step at a time. Lines in a row with the same `step` are one batch."""
 
-    def __init__(self, path: str, model: PreTrainedConfig, context: int) -> None:
+    def __init__(self, path: str, model: PreTrainedConfig, context: int, temperature: float = 1.0) -> None:
+        self.temperature = temperature
         self.path = Path(path)
         self.model = model
         self.vocab_size = model.vocab_size
@@ -102,7 +114,10 @@ class RolloutFile:
         if not self.path.is_file():
             raise UserError(f"--replay {path} is not a file. Name a rollouts.jsonl from --save-rollouts or rollout.py.")
         with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+            most_bytes = LINE_BYTES + LINE_BYTES_PER_TOKEN * context
+            for number, line in enumerate(iter(lambda: file.readline(most_bytes + 1), b""), 1):
+                if len(line) > most_bytes:
+                    raise UserError(f"{path}, line {number}, is over the limit of {most_bytes:,} bytes. Remove it.")
                 try:
                     record, sample = self.parse(line) if line.strip() else ({}, None)
                     if sample and record["reward"] is not None:
@@ -155,7 +170,25 @@ class RolloutFile:
             if array.shape[:1] != (sample.drawn_length,):
                 raise ValueError(f"per_token's {name!r} must have a row for each token that the model drew")
             sample.per_token[name] = self.typed(name, array)
+        if sampling := record.get("sampling"):
+            sample.decoding = Decoding(len(response), **sampling, for_training=True)
+            self.check_sampling(sample)
         return record, sample
+
+    def check_sampling(self, sample: Sample) -> None:
+        """The trainer must compute the distribution that the sample was drawn from."""
+        decoding = sample.decoding
+        if not decoding.temperature:
+            raise UserError(f"{self.path} was sampled greedily, which gives no gradient. Sample it at a temperature.")
+        if decoding.temperature != self.temperature:
+            raise UserError(
+                f"{self.path} was sampled at another temperature. Pass --temperature {decoding.temperature}."
+            )
+        if (decoding.top_p < 1 or decoding.top_k) and KEPT_TOKENS not in sample.per_token:
+            raise UserError(
+                f"{self.path} was sampled with top-p or top-k, but does not say which tokens were kept. "
+                "Sample it with rollout.py's --top-p and --top-k, and not with the flags of an evaluation."
+            )
 
     def typed(self, name: str, array: NDArray) -> NDArray:
         if name == KEPT_TOKENS:

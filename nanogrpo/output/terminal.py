@@ -10,6 +10,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from nanogrpo.errors import printable
+from nanogrpo.redaction import redact
 
 LOG_STATUS_EVERY_SECONDS = 60
 
@@ -17,7 +18,7 @@ LOG_STATUS_EVERY_SECONDS = 60
 def say(text: str) -> None:
     encoding = sys.stdout.encoding or "ascii"
     with contextlib.suppress(OSError):  # Ctrl-C also ends a `| tee`, and the run must still save
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding) + "\n", end="", flush=True)
+        print(printable(redact(text)).encode(encoding, "backslashreplace").decode(encoding) + "\n", end="", flush=True)
 
 
 class Display:

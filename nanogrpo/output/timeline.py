@@ -36,6 +36,7 @@ ADVICE = {
     "sleeping": ("spent on putting engines to sleep", "Raise --prompts-per-step or --rollout-gpus."),
     "saving": ("spent on saving", "Raise --save-every, or put --out on a faster disk."),
 }
+NOTABLE_LOSS = 0.1  # of all ranks' time
 NEARLY_EMPTY = 0.25  # of an engine's cache, and of the samples that it can decode together
 
 
@@ -82,14 +83,19 @@ class Timeline:
                 self.seconds[span.rank < self.plan.trainers, span.cause or span.phase] += span.end - span.start
         return spans
 
-    def verdict(self) -> str:
-        total = sum(self.seconds.values()) or 1.0
+    def largest_loss(self) -> tuple[bool, str] | None:
+        """Whether it is the trainers', and its key in ADVICE. A small loss is not worth a change of flags."""
         losses = {key: seconds for key, seconds in self.seconds.items() if key[1] in ADVICE}
-        useful = 1 - sum(losses.values()) / total
-        headline = f"Ranks were generating or training {useful:.0%} of the time."
-        if not losses or max(losses.values()) < 0.02 * total:
-            return f"{headline} No single loss reaches 2%."
-        (trains, name), seconds = max(losses.items(), key=lambda item: item[1])
+        largest = max(losses, key=losses.__getitem__, default=None)
+        return largest if largest and losses[largest] >= NOTABLE_LOSS * sum(self.seconds.values()) else None
+
+    def verdict(self) -> str:
+        lost = sum(seconds for (_, name), seconds in self.seconds.items() if name in ADVICE)
+        headline = f"Ranks were generating or training {1 - lost / (sum(self.seconds.values()) or 1):.0%} of the time."
+        if not (largest := self.largest_loss()):
+            return f"{headline} No single loss reaches {NOTABLE_LOSS:.0%}."
+        trains, name = largest
+        seconds = self.seconds[largest]
         share = seconds / sum(value for key, value in self.seconds.items() if key[0] == trains)
         what, advice = ADVICE[name]
         who = "trainers" if trains else "rollout ranks"

@@ -11,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, printable
 from nanogrpo.output import history
+from nanogrpo.redaction import public
 from nanogrpo.sample import Group
 
 FINISH_SECONDS = 60  # for the last upload. `wandb sync` sends whatever is left.
@@ -37,7 +38,7 @@ class Trackers:
                     id=os.environ.get("WANDB_RUN_ID") or id,
                     resume="allow",
                     dir=out,
-                    config=history.public(config.flags),
+                    config=public(config.flags),
                     settings=settings,
                 )
             except Exception as error:

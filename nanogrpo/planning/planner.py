@@ -243,7 +243,7 @@ class Planner:
         windows = [size + KV_BLOCK_TOKENS for size in self.shape.windows if size and self.engine == "vllm"]
         return Plan(
             kv_bytes=kv_bytes_per_token(self.architecture, self.kv_dtype, layout["engine_tp"]),
-            replays_routes=self.training and config.router_replay and bool(self.shape.experts),
+            replays_routes=config.router_replay and bool(self.shape.experts),
             window=max(windows, default=0),
             state_tokens=self.state_tokens,
             windowed_share=len(windows) / self.shape.layers,

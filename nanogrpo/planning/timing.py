@@ -295,7 +295,7 @@ def drawn_flat(config: Config, flat: float) -> float:
 
 
 def with_measurements(config: Config, lines: list[dict[str, Any]]) -> Config:
-    """Fill in the --expect flags from a run's last metrics."""
+    """Fill in the expected lengths and flat share from a run's last metrics."""
 
     def mean(name: str) -> float | None:
         values = [line[name] for line in lines[-10:] if line.get(name) is not None]

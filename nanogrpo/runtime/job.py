@@ -33,6 +33,7 @@ from nanogrpo.planning.timing import with_measurements
 from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
 from nanogrpo.policy.teacher import read_teacher
 from nanogrpo.queues import Address, Done, Exit, Failed, Link, Note, Signalled, Training
+from nanogrpo.redaction import hide_options
 from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
 from nanogrpo.runtime.world import decline_to_join, join_world
@@ -96,6 +97,7 @@ def run_job(config: Config, work: Callable[[Job], None], training: bool, owns_pr
     if config.debug:
         timeout = DEBUG_TIMEOUT_SECONDS
         config = replace(config, reward_workers=1, reward_timeout=timeout, stall_timeout=timeout)
+    hide_options(config.flags)
     source_digests()  # of the code that has just been imported
 
     link = None

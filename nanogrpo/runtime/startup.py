@@ -28,7 +28,7 @@ from nanogrpo.environment.environment import Environment
 from nanogrpo.errors import STOP_SIGNALS, UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output.monitor import Monitor
-from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, stored_record
+from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, keep_checkpoint, stored_record
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
 from nanogrpo.planning.disk import check_disk
@@ -153,7 +153,7 @@ class Startup:
     def replay(self) -> tuple[Scheduler, OutDir]:
         config = self.config
         longest = config.max_prompt_tokens + config.max_new_tokens
-        file = RolloutFile(str(config.replay), self.architecture, longest)
+        file = RolloutFile(str(config.replay), self.architecture, longest, config.temperature)
         out = self.open_folder({"data set": file.fingerprint})
         return ReplayScheduler(config, self.plan, file, out.step), out
 
@@ -183,8 +183,11 @@ class Startup:
         environment.start(data)
         say(data.describe())
         for source in data.evaluations or ([] if self.plan.trainers else data.train):
-            if config.given_pass_reward is None and (function := environment.correctness(source)):
-                say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
+            if config.given_pass_reward is None and len(environment.reward_names(source)) > 1:
+                if function := environment.correctness(source):
+                    say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
+                else:
+                    say(f"{source}: no pass@k. For that, add ,correctness=true to one reward, or pass --pass-reward.")
         self.users_files += environment.files
         self.inputs |= {f"the evaluation set {name}": digest for name, digest in data.evaluation_digests.items()}
         self.functions = {source: environment.reward_names(source) for source in data.rewards}
@@ -197,12 +200,18 @@ class Startup:
         model = stored_record(config)["identity"]["model"] if is_gone else pretrained.fingerprint(config.model)
         # The seed orders the data, so under another one the cursor would skip some prompts and repeat others.
         identity = {"model": model, "--seed": config.seed, **data}
+        frozen = []  # a resume reads these again, so it needs the very same weights
         if config.lora_rank:
-            identity |= {LORA: [config.lora_rank, config.lora_alpha], "base checksums": weight_checksums(config.model)}
+            identity[LORA] = [config.lora_rank, config.lora_alpha]
+        if config.lora_rank or config.kl_coef:
+            identity["base checksums"] = weight_checksums(config.model)
+            frozen.append(Path(config.model))
+        if config.teacher:
+            identity["teachers"] = {config.teacher: weight_checksums(config.teacher)}
+            frozen.append(Path(config.teacher))
         out = OutDir(config, identity)
-        if (config.lora_rank or config.kl_coef) and pretrained.is_checkpoint(Path(config.model)):
-            with contextlib.suppress(OSError):  # a resume needs its weights, and no run prunes one with a file added
-                Path(config.model, "in-use.txt").write_text(f"The run in {out.path.resolve()} needs this checkpoint.\n")
+        for checkpoint in filter(pretrained.is_checkpoint, frozen):
+            keep_checkpoint(checkpoint, f"The run in {out.path.resolve()} needs this checkpoint.")
         if not out.resumed:
             pretrained.check_weights(config.model, self.architecture)
         return out

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from nanogrpo.errors import leave, say_error
 from nanogrpo.queues import BEAT_SECONDS, Done, Exit, Failed, Heartbeat, Phase, Post, Pulse, drain
+from nanogrpo.redaction import redact
 
 # These phases report no progress while they compile or write, so they get longer.
 SLOW_PHASES = ("starting", "saving")
@@ -83,7 +84,7 @@ class Supervisor:
 
     def abort(self, error: str, details: str = "") -> NoReturn:
         say_error(error, details)
-        self.exit(Exit(1, error))
+        self.exit(Exit(1, redact(error)))
 
     def exit(self, message: Exit) -> NoReturn:
         self.send_all(message)

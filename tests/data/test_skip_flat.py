@@ -8,7 +8,7 @@ from launch import lines, run_many, task
 from nanogrpo.config import Config, check_for_training
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
-from nanogrpo.sample import Group, Prompt
+from nanogrpo.sample import Group, Prompt, Score
 
 PROMPTS = [Prompt(name, None, "", None, "set") for name in ("always flat", "never flat", "flat until epoch 5")]
 
@@ -20,7 +20,7 @@ def tried(folder, start, end):
     for position in range(start, end):
         if prompt := flat.prompt_at(position):
             is_flat = position % 3 == 0 or (position % 3 == 2 and position // 3 < 5)
-            flat.scored(Group(position, prompt, {}, outcome="flat" if is_flat else "kept"))
+            flat.scored(Group(position, prompt, {}, scores={0: Score(1.0)}, outcome="flat" if is_flat else "kept"))
             positions.append(position)
     flat.store(flat.take_news())
     return positions

@@ -1,6 +1,7 @@
 """The options after a reward's name: their types, and the secrets among them."""
 
 import enum
+import re
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,10 +13,15 @@ from test_scoring import scorer
 from nanogrpo.config import Config
 from nanogrpo.data.sources import load_data
 from nanogrpo.environment.reward_specs import load_rewards, split_options
-from nanogrpo.environment.secrets import without_secrets
 from nanogrpo.environment.tools import load_tools
 from nanogrpo.environment.worker import explain
 from nanogrpo.errors import UserError
+from nanogrpo.redaction import hide_options, public, public_spec, redact, was_stored_as
+
+
+@pytest.fixture(autouse=True)
+def no_secrets_yet(monkeypatch):
+    monkeypatch.setattr("nanogrpo.redaction._stand_ins", {})
 
 
 class Mode(enum.Enum):
@@ -86,55 +92,34 @@ def test_a_rewards_keys_keep_their_case_and_a_sources_do_not():
     assert split_options("a.csv,Answer-Key=Gold") == ("a.csv", [("answer_key", "Gold")])
 
 
-SECRET_NAMES = "api_key API-KEY apiKey apikey token hf_token accessToken password db_passwd client_secret authorization"
-SECRET_NAMES += " auth credentials aws_secret_access_key openai_key api_key2 key my_key pw api_key_judge"
-WITH_SECRETS = [
-    *(f"judge.py:score,{name}=@@,weight=2" for name in SECRET_NAMES.split()),
-    "data.jsonl,reward=judge.py:score, token=@@",
-    "judge.py:score,url=https://me:@@@judge.example/v1,n=1",
-    "judge.py:score,url=https://judge.example/v1?model=a&api_key=@@&n=1",
-    """judge.py:score,headers={"Accept": "json", "Authorization": "Bearer @@"}""",
-    "judge.py:score,headers={'x-api-key':'@@'}",
-    "judge.py:score,header=Authorization: Bearer @@",
-    "judge.py:score,header=X-Api-Key:@@,n=1",
-    "https://@@@hub.example/data.jsonl",
-    "api_key=@@",
-]
-
-
-@pytest.mark.parametrize("spec", WITH_SECRETS)
-def test_two_keys_give_the_same_text(spec):
-    [shown] = {without_secrets(spec.replace("@@", key, 1)) for key in ("sk-abc", "9fQ2mZ7xLp04TtR8vv1")}
-    assert shown == without_secrets(shown) == spec.replace("Bearer ", "").replace("me:", "").replace("@@", "***", 1)
-
-
 @pytest.mark.parametrize(
-    ("option", "secret"),
+    "value",
     [
-        ("openai=@@", "sk-proj-abcdefghijklmnopqrstuvwx"),
-        ('keys=["@@"]', "gsk_abcdefghijklmnopqrstuvwx"),
-        ("url=https://judge.example/v1?key=@@&n=1", "AIzaSyabcdefghijkl-_mnopqrstu"),
-        ("url=https://@@@judge.example/v1", "me:pa/ss"),
-        ('settings={"password": @@, "n": 1}', "123456"),
-        ('settings={"api_keys": @@, "n": 1}', '["a", "b"]'),
+        "sk-abc", "hunter2", "Bearer abc", "postgres://me:pw@db/a", '{"password": 1}', "correcthorsebatterystaple",
+        "12345678901234567890", "a, b",
     ],
-)
-def test_a_secret_is_known_by_its_shape_or_its_place(option, secret):
-    spec = f"judge.py:score,{option}"
-    assert without_secrets(spec.replace("@@", secret, 1)) == spec.replace("@@", "***", 1)
+)  # fmt: skip
+@pytest.mark.parametrize("name", ["api_key", "pass", "x"])
+def test_a_digest_stands_for_any_text_that_is_not_plainly_harmless(name, value):
+    spec = f"judge.py:score,{name}={value},weight=2"
+    shown = public_spec("reward", spec)
+    assert re.fullmatch(rf"judge.py:score,{name}=#\w{{8}},weight=2", shown) and public_spec("reward", shown) == shown
+    assert was_stored_as(spec, shown) and not was_stored_as(spec.replace(value, value + "x"), shown)
 
 
-def test_only_secrets_are_masked():
-    assert (
-        without_secrets("a.py:f,token=x,password=p, w@/,max_tokens=5") == "a.py:f,token=***,password=***,max_tokens=5"
-    )
-    plain = (
-        "max_tokens=5 answer_key=x prompt_key=question_v2_2024abcdefgh sort_key=id key=gold eos_token=</s> author=me"
-    )
-    plain += " tokenizer=gpt2 pass_rate=1 secret_word=cat url=http://host:80/a@b?n=1 url=http://host,mail=a@b.c token="
-    plain += " api_key_env=MY_KEY model=hf_models_of_the_last_experiment/a file=hf_answers_of_the_last_experiment.json"
-    for text in [*(f"a.py:f,{option}" for option in plain.split()), "", "Say: token=1, please.\n", "a/token=1/b.csv"]:
-        assert without_secrets(text) == text
+def test_harmless_text_is_shown():
+    for value in "5", "-0.25", "1e-3", "true", "None", "gold", "last_line", "env:MY_KEY", __file__, "":
+        assert public_spec("reward", spec := f"a.py:f,token={value}") == spec
+    assert public_spec("data", spec := "owner/set,name=aime2024,reward=a.py:f") == spec
+    engine_args = public({"engine_args": '{"hf_token": "hf_9x", "a": {"b": ["eager", 1]}}'})["engine_args"]
+    assert re.fullmatch(r'{"hf_token": "#\w{8}", "a": {"b": \["eager", 1\]}}', engine_args)
+
+
+def test_an_option_can_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sesame")
+    assert options("text=env:MY_KEY") == {"text": "sesame"} and redact("401 for sesame") == "401 for env:MY_KEY"
+    with pytest.raises(UserError, match="env:NO_SUCH_KEY, but that variable is not set"):
+        options("text=env:NO_SUCH_KEY")
 
 
 KEY = "Zq8/x+Lw3Rr7"
@@ -158,7 +143,7 @@ def test_nothing_that_a_reward_raises_returns_or_logs_shows_a_secret(tmp_path, c
     responses += ["fail('wrong password ' + url[11:18])", "'.' * 73 + api_key", "dict(score=1, sent=[api_key, url])"]
     with scorer([f"{tmp_path}/judge.py:judge,api_key={KEY},url=https://me:hunter2@judge.example"]) as score:
         for one in score(*responses):
-            assert "***" in str(one) and "Zq8" not in str(one) and "hunter2" not in str(one)
+            assert "#" in str(one) and "Zq8" not in str(one) and "hunter2" not in str(one)
     assert capfd.readouterr() == ("", "")
 
 
@@ -170,20 +155,21 @@ def test_no_refusal_shows_a_secret(tmp_path, monkeypatch, spec):
     (tmp_path / "judge.py").write_text(JUDGE)
     with pytest.raises(UserError) as refusal:
         load_rewards({"a": (f"{tmp_path}/judge.py:" + spec.replace("@", f"api_key={KEY}"),)})
-    assert "Zq8" not in str(refusal.value)
+    assert "Zq8" not in redact(str(refusal.value))
 
 
 @pytest.mark.parametrize("spec", ["https://me:@@@hub.example/a.jsonl", "a.jsonl token=@@", "a.py:f api_key=@@"])
 def test_nor_does_that_of_a_source_or_a_tool(spec):
     spec = spec.replace("@@", KEY, 1)
     tokenizer = SimpleNamespace(chat_template=None)
+    hide_options({"data": [spec], "tools": [spec]})
     for load in lambda: load_data(Config(data=(spec,)), tokenizer), lambda: load_tools((spec,)):
         with pytest.raises(UserError) as refusal:
             load()
-        assert "***" in str(refusal.value) and "Zq8" not in str(refusal.value)
+        assert "Zq8" not in redact(str(refusal.value))
 
 
 def test_an_error_does_not_quote_a_key_from_the_environment(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setenv("PWD", "/home/somebody")
-    assert explain(ValueError(f"bad key {KEY} in /home/somebody")) == "ValueError: bad key *** in /home/somebody"
+    monkeypatch.setenv("ANY_NAME", KEY)
+    monkeypatch.setenv("PWD", __file__)
+    assert explain(ValueError(f"bad key {KEY} in {__file__}")) == f"ValueError: bad key env:ANY_NAME in {__file__}"

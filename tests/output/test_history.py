@@ -123,7 +123,9 @@ def train(folder, saved, rewards=None, **flags):
 def test_the_best_checkpoint_stays_and_so_does_the_one_at_which_the_experiment_changed(tmp_path):
     assert train(tmp_path, range(1, 7), rewards={1: 0.2, 2: 0.9, 3: 0.5}) == [2, 5, 6]
     assert train(tmp_path, [7, 8], steps=200) == [2, 7, 8]
-    assert train(tmp_path, range(9, 14), rewards={10: 0.95}, lr=0.1) == [8, 10, 12, 13]
+    assert train(tmp_path, range(9, 14), rewards={10: 0.95}, lr=0.1) == [2, 8, 10, 12, 13]
+    # On another scale, a lower figure may be the better model.
+    assert train(tmp_path, range(14, 18), rewards={14: -3, 15: -2}, lr=0.1, reward="mine.py:f")[-3:] == [15, 16, 17]
 
 
 def test_a_forgotten_flag_deletes_nothing_and_a_given_one_is_heeded(tmp_path):
@@ -166,5 +168,5 @@ def test_an_upgrade_is_one_change_and_other_inputs_are_named(config, tmp_path):
     now = history.describe_start(config, 0, [], {"the evaluation set a": "1", "the evaluation set b": "2"})
     before["files"] = {f"nanogrpo/old{number}.py": "0" for number in range(97)}
     before["inputs"] = {"the evaluation set a": "0"}
-    source, evaluation = history.changes(before, now)
+    source, evaluation = history.changes(before, now, config)
     assert source.endswith("of nanogrpo's source files") and evaluation == "the evaluation set a"

@@ -22,7 +22,16 @@ from nanogrpo.queues import Exit, Link, Post, in_pieces
 from nanogrpo.sample import Group, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
-STATS = dict(flops=1.0, logprob_gap=0.0, far_ratio_share=0.0, skipped_updates=0)
+STATS = dict(
+    flops=1.0,
+    weights=1,
+    update_norm=1.0,
+    grad_norm=1.0,
+    entropy=1.0,
+    logprob_gap=0.0,
+    far_ratio_share=0.0,
+    skipped_updates=0,
+)
 
 
 def long_group():

@@ -18,9 +18,9 @@ import itertools, shutil
 
 CALLS = itertools.count()
 
-def judge(response_tokens, api_key):
+def judge(response_tokens, api_key, url):
     if next(CALLS) == 5:
-        raise ValueError(f"401 for the key {api_key}")
+        raise ValueError(f"401 for the key {api_key} at {url}")
     return sum(map(int, response_tokens)) % 7
 
 def mastered(response_tokens):
@@ -47,11 +47,12 @@ def test_a_secret_is_neither_printed_nor_stored_and_an_extended_run_keeps_the_ol
     for name in "hf_token.txt", "keys.json", "login.py":
         (model / name).write_text('"sesame-0"')
     flags = *small, "--model", model, "--reward"
+    judge = f"{tmp_path}/mine.py:judge,api_key=env:KEY,url=https://me:sesame-3@host"
     logged, offline = ("--steps", 1, "--wandb", "test"), {"WANDB_MODE": "offline"}
-    output = run("train.py", *flags, f"{tmp_path}/mine.py:judge,api_key=sesame-1", *logged, env=offline)
+    output = run("train.py", *flags, judge, *logged, env=offline | {"KEY": "sesame-1"})
     (out / "model/README.md").write_text("mine")
     weights = (out / "model/model.safetensors").read_bytes()
-    output += run("train.py", *flags, f"{tmp_path}/mine.py:judge,api_key=sesame-2", "--steps", 2)
+    output += run("train.py", *flags, judge, "--steps", 2, env={"KEY": "sesame-2"})
     assert "401 for the key" in output and "resuming from step 1" in output and "--reward from" not in output
     assert "sesame" not in output and not [
         path for path in out.rglob("*.*") if path.is_file() and b"sesame" in path.read_bytes()
@@ -108,22 +109,25 @@ def test_rollout_heeds_the_flags_of_an_evaluation_and_says_how_it_sampled(models
     )
 
 
-def test_a_lora_base_is_told_apart_by_all_of_its_weights(small, tmp_path):
+@pytest.mark.parametrize("role", ["--model BASE --lora-rank 2", "--model BASE --kl-coef 0.1", "--teacher BASE"])
+def test_a_frozen_model_is_told_apart_by_all_of_its_weights(small, tmp_path, role):
     base = tiny.save_model(tiny.make_model("qwen3", intermediate_size=4096), tmp_path / "base")
-    flags = *small, "--model", base, "--lora-rank", 2
+    flags = *small, *role.replace("BASE", str(base)).split()
     run("train.py", *flags, "--steps", 1)
     weights = load_file(base / "model.safetensors")
     weights["model.layers.0.mlp.up_proj.weight"][7, 7] += 1  # in the middle of a file of 6 MiB
     save_file(weights, base / "model.safetensors", {"format": "pt"})
-    assert "another model" in refused("train.py", *flags, "--steps", 2)
-    with pytest.raises(UserError, match="not the model"):
-        export(tmp_path / "out/checkpoints/step-000001", tmp_path / "merged")
+    assert re.search("another model|other weights in --teacher", refused("train.py", *flags, "--steps", 2))
+    if "lora" in role:
+        with pytest.raises(UserError, match="not the model"):
+            export(tmp_path / "out/checkpoints/step-000001", tmp_path / "merged")
 
 
-def test_a_checkpoint_that_is_another_runs_reference_is_not_pruned(small, tmp_path):
+@pytest.mark.parametrize("role", ["--model", "--teacher"])
+def test_a_checkpoint_that_is_another_runs_reference_or_teacher_is_not_pruned(small, tmp_path, role):
     flags = *small, "--save-every", 1, "--keep-checkpoints", 1
     run("train.py", *flags, "--steps", 1)
     reference = tmp_path / "out/checkpoints/step-000001"
-    run("train.py", *small, "--model", reference, "--kl-coef", 0.1, "--steps", 1, "--out", tmp_path / "other")
+    run("train.py", *small, role, reference, "--kl-coef", 0.1, "--steps", 1, "--out", tmp_path / "other")
     run("train.py", *flags, "--steps", 3)
     assert sorted(path.name for path in reference.parent.iterdir()) == ["step-000001", "step-000003"]

@@ -36,7 +36,8 @@ def test_killed_at_random_moments_it_trains_on_each_prompt_once(models, tmp_path
     flags = (
         *task(models), "--data", tmp_path / "data.jsonl", "--epochs", 1, "--keep-flat-groups", "--max-staleness", 2,
         "--lr", 1e-4, "--save-every", 1, "--save-rollouts", "--out", out,
-        "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2, "--eval-every", 2, "--allow", "evaluation-overlap",
+        "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2, "--eval-every", 2,
+        "--allow", "evaluation-overlap",
     )  # fmt: skip
     during_a_save = 0
     for kill in range(kills):
