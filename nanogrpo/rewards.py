@@ -1,4 +1,4 @@
-"""The built-in rewards, each an ordinary reward function. answers.py finds a final answer, and compares two."""
+"""The built-in rewards, each an ordinary reward function. answers.py finds an answer, and grader.py judges it."""
 
 import ast
 import operator
@@ -8,20 +8,22 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from nanogrpo.answers import accepted, choice_letters, final_answer, is_right, respelled
+from nanogrpo.answers import final_answer, is_taken_back, stands_alone
+from nanogrpo.grader import accepted, choice_letters, is_right, respelled
 
 
-def math_reward(response: str, answer: str) -> float:
-    """1 if the response's final marked answer equals `answer` mathematically, else 0."""
-    given = final_answer(response) or ""
-    return float(bool(given) and any(is_right(given, target) for target in accepted(str(answer))))
+def math_reward(response: str, answer: str, prompt: str = "") -> float:
+    """1 if the response's final marked answer equals `answer`, else 0. What `prompt` counts may serve as its unit."""
+    given = final_answer(response, prompt)
+    targets = dict.fromkeys([*accepted(str(answer)), str(answer)])
+    return float(any(is_right(given, target, prompt) for target in targets) if given else 0)
 
 
-def choice_reward(response: str, answer: str) -> float:
+def choice_reward(response: str, answer: str, prompt: str = "") -> float:
     """1 if the response's final marked answer has the letters of all the right options and no other, else 0."""
-    if not choice_letters(answer):
+    if not (wanted := choice_letters(answer, answer)):
         raise ValueError(f"the answer {answer[:40]!r} is not the letter of an option")
-    return float(choice_letters(final_answer(response) or "") == choice_letters(answer))
+    return float(choice_letters(final_answer(response, prompt) or "", f"{prompt}\n{answer}") == wanted)
 
 
 def format_reward(response: str) -> float:
@@ -40,9 +42,12 @@ def overlong_penalty(response_tokens: Sequence[int], max_new_tokens: int, buffer
 
 
 def addition_reward(response: str, answer: str) -> float:
-    """1 if the last number in the response is the sum."""
-    numbers = re.findall(r"(?:\B-)?[0-9]+(?:\.[0-9]+)?", response)
-    return float(bool(numbers) and Decimal(numbers[-1]) == Decimal(answer))
+    """1 if the last number in the response is the sum, and is no part of a longer expression."""
+    response = re.sub(r"\\boxed\{([^{}]*)\}", r"\1", response)
+    *_, last = None, *re.finditer(r"(?:\B-)?[0-9]+(?:\.[0-9]+)?", response)
+    if not last or Decimal(last[0]) != Decimal(answer):
+        return 0.0
+    return float(stands_alone(response, *last.span()) and not is_taken_back(response, *last.span()))
 
 
 def countdown_reward(response: str, answer: str, numbers: Sequence[int]) -> float:

@@ -40,6 +40,7 @@ def test_the_maths_reward_agrees_with_published_labels():
     assert set(differences) == {("\\text{4:30 p.m.}", False), ("10{,}000", False)}
 
 
+QUESTION = "Ann has 12 eggs, 3 times as many as Bo, or 2 fifths more. In how many ways can 2 cats be picked?"
 STYLES = [
     "So it is $\\boxed{X}$.",
     "\\boxed{\\boxed{X}}",
@@ -68,7 +69,12 @@ STYLES = [
     "\\boxed{X}\n\n#### 2) Проверка\nВерно.",
     "\\boxed{X}\n\n#### **检验**\n正确。",
     "最终答案：X",
-    "Final Answer: We end up with $X$, as we hoped.",
+    "Final Answer: We get $X$.",
+    "Final Answer: The final answer is $\\boxed{X}$. I hope it is correct.",
+    "\\begin{align*}\nn &= \\boxed{X} \\\\\n\\end{align*}",
+    "* She has \\$\\boxed{X}, \\text{ in all}.",
+    "So \\(\\text{Total} \\approx \\boxed{X} \\, \\text{m}\\)!",
+    "\\boxed{X}\r\n",
     "<answer>The total is \\(X\\).</answer>",
 ]
 
@@ -76,8 +82,8 @@ STYLES = [
 @pytest.mark.parametrize("style", STYLES)
 def test_every_style_counts(style):
     for given, answer in [("18", "18"), ("\\frac{2}{4}", "0.5")]:
-        assert math_reward(style.replace("X", given), answer) == 1
-        assert math_reward(style.replace("X", given), "3") == 0
+        assert math_reward(style.replace("X", given), answer, QUESTION) == 1
+        assert math_reward(style.replace("X", given), "3", QUESTION) == 0
 
 
 @pytest.mark.parametrize(
@@ -128,10 +134,22 @@ def test_every_style_counts(style):
         "Answer: 18, or so I guess",
         "Answer: 18 million",
         "Answer: any multiple of 18",
+        "Answer: anything but 18",
+        "Answer: the square of 18",
+        "Answer: 18 times five",
+        "Answer: 18 fifths",
+        "Answer: 18 more",
+        "Answer: 18 or 2",
+        "Answer: 18 squared",
+        "Answer: 18 geese",
+        "It is not \\boxed{18}.",
+        "<answer>19 or \\boxed{18}</answer>",
+        "<answer>\\boxed{18}, or 19</answer>",
+        "\\boxed{18}\nAnswer: There are never 18 ways",
     ],
 )
 def test_only_the_final_marked_answer_counts(response):
-    assert math_reward(response, "18") == 0
+    assert math_reward(response, "18", QUESTION) == 0
 
 
 @pytest.mark.parametrize(
@@ -143,7 +161,22 @@ def test_only_the_final_marked_answer_counts(response):
         ("1 200", "1200", 1),
         ("\\$1200.00", "1,200", 1),
         ("18 \\text{ eggs}", "18", 1),
-        ("She makes $18 every day", "18", 1),
+        ("It is $18 per day", "18", 1),
+        ("18 ways", "18", 1),
+        ("date, lemon, plum", "date, lemon, plum", 1),
+        ("plum, lemon, date", "date, lemon, plum", 0),
+        ("act, god", "cat, dog", 0),
+        ("4, 4, 6", "4, 6, 6", 0),
+        ("2,000, 1,000", "1000, 2000", 1),
+        ("[2, 1, 3]", "[1, 2, 3]", 0),
+        ("[1,2,3]", "[1, 2, 3]", 1),
+        ('["a", "b"]', '["a", "b"]', 1),
+        ('["b","a"]', "['b', 'a']", 1),
+        ("['a', 'b']", "['b', 'a']", 0),
+        ("100200", "100 200 3", 0),
+        ("B2 A1", "A1 B2", 0),
+        ("1 2\n3 4\n5 6", "1 2 3\n4 5 6", 0),
+        ("{18}", "18", 1),
         ("x = 18", "18", 1),
         ("18^\\circ", "18", 1),
         ("0.5", "1/2", 1),
@@ -184,7 +217,7 @@ def test_only_the_final_marked_answer_counts(response):
     ],
 )
 def test_equality_is_mathematical(given, answer, right):
-    assert math_reward(f"\\boxed{{{given}}}", answer) == right
+    assert math_reward(f"\\boxed{{{given}}}", answer, QUESTION) == right
 
 
 RIGHT = r"""
@@ -279,6 +312,39 @@ def test_a_target_scores_in_other_spellings_and_never_when_changed():
     assert kinds == {"factor", "digit", "unit", "case", "order"}
 
 
+EXPRESSIONS = r"""
+-X ;; X/2 ;; 1/X ;; 2X ;; 2 X ;; X^2 ;; 2^X ;; X + 1 ;; 1 - X ;; \sqrt{X} ;; \frac{X}{3} ;; \frac{3}{X} ;; X \times 10^3
+3 \cdot X ;; X!/2 ;; |X| ;; (X, 2) ;; X\pi ;; Xx ;; x X ;; \log X ;; 0.X ;; X.5 ;; X,000 ;; n > X ;; X_2 ;; −X ;; X²
+"""
+
+
+def test_a_box_that_is_a_part_of_an_expression_never_scores():
+    for [expression] in pairs(EXPRESSIONS):
+        for frame in "So $E$.", "\\[\nE\n\\]", "<answer>So E</answer>", "Answer: \\(E\\)":
+            response = frame.replace("E", expression.replace("X", "\\boxed{18}"))
+            assert math_reward(response, "18") == 0, response
+            assert math_reward(frame.replace("E", "\\boxed{18}"), "18") == 1
+
+
+def test_a_scrambled_grid_or_list_never_scores_unless_it_is_numbers_with_commas():
+    rng = random.Random(0)
+    words = "cat act dog god tea eat plum lump a b X Y".split()
+    for _ in range(300):
+        rows, columns = rng.randint(1, 3), rng.randint(2, 4)
+        kind = rng.choice([list("0123456789"), ["100", "250", "-3", "0.5", "999"], words])
+        between, around = rng.choice([" ", ", ", ","]), rng.choice(["{}", "[{}]", "({})"])
+
+        def written(cells, rows=rows, between=between, around=around):
+            return "\n".join(around.format(between.join(cells[row::rows])) for row in range(rows))
+
+        cells = rng.choices(kind, k=rows * columns)
+        scrambled = rng.sample(cells, len(cells))
+        is_unordered = rows == 1 and kind is not words and between == ", " and around == "{}"
+        assert math_reward(f"<answer>{written(cells)}</answer>", written(cells)) == 1
+        if scrambled != cells and (rows, between, around) != (1, ",", "{}"):
+            assert math_reward(f"<answer>{written(scrambled)}</answer>", written(cells)) == is_unordered, written(cells)
+
+
 def test_the_maths_reward_works_off_the_main_thread():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(math_reward, "\\boxed{\\frac{3}{4}}", "0.75").result() == 1
@@ -286,11 +352,12 @@ def test_the_maths_reward_works_off_the_main_thread():
 
 def test_choice():
     right = ["\\boxed{B}", "\\boxed{\\text{(B)}}", "Answer: b", "Answer: **B**. Gasoline", "<answer>Option B</answer>"]
-    right += ["\\boxed{B: Vitamin C}", "A: one\nB: two\nSo \\boxed{B}", "Answer: (B) two"]
+    right += ["\\boxed{B: two}", "A: one\nB: two\nSo \\boxed{B}", "Answer: (B) two", "\\boxed{{B}}"]
     wrong = ["B", "\\boxed{C}", "\\boxed{B, C}", "\\boxed{A} or \\boxed{B}", "Answer: B. or C.", "Answer: Both"]
     wrong += ["<think>\\boxed{B}", "Answer: (B) (C)", "\\boxed{BC}"]
     wrong += ["Answer: B. or maybe C", "Answer: (B) and also (C)", "Answer: B: one; C: two", "Answer: B. Or C"]
-    assert [text for text in right + wrong if choice_reward(text, "B. Gasoline") == 1] == right
+    wrong += ["Answer: B. is wrong", "Answer: B: one", "It is not \\boxed{B}"]
+    assert [text for text in right + wrong if choice_reward(text, "B. Gasoline", "A: one\nB: two") == 1] == right
     several = ["A, D", "DA", "(A) and (D)", "A} and \\boxed{D", "A", "A, B, D", "A or D"]
     assert [choice_reward(f"\\boxed{{{text}}}", "A, D") for text in several] == [1, 1, 1, 1, 0, 0, 0]
     with pytest.raises(ValueError, match="not the letter"):
@@ -319,6 +386,13 @@ def test_addition():
         "142": 0,
         "4.42": 0,
         "-42": 0,
+        "84/42": 0,
+        "20 + 42": 0,
+        "anything but 42": 0,
+        "41 or 42": 0,
+        "$-\\boxed{42}$": 0,
+        "The sum of 20 and 22 is **42**!": 1,
+        "20+22=42": 1,
         "no": 0,
         "9" * 5000: 0,
     }

@@ -18,6 +18,7 @@ NOT_TEXT = "its prompt or answer is bytes that are not UTF-8"
 # A stand-in that a template can render, until its row is withheld. Mistral's asks for an id of nine characters.
 BROKEN_CALL = {"id": "000000000", "type": "function", "function": {"name": "(broken)", "arguments": {}}}
 ROLES = {"human": "user", "gpt": "assistant"}
+ROLE_LABEL = re.compile(r"^(system|user|assistant):(?: |$)", re.MULTILINE)
 PACKED = re.compile(r"""\s*(\[\s*[{"']|\{\s*["'])""")
 PACKED_MESSAGES = re.compile(r"""\s*(\[\s*\{\s*["'](role|content|from)|\{\s*["']role)["']\s*:""")
 # NumPy prints a list with no commas, and Python would join its texts into one.
@@ -76,6 +77,12 @@ def turns(value: Any) -> Messages | None:
     found = [value] if isinstance(value, dict) else value
     is_chat = isinstance(found, list) and all(isinstance(t, dict) and ("role" in t or "from" in t) for t in found)
     return found if is_chat else None
+
+
+def unflattened(text: str) -> Messages | str:
+    before, *pieces = ROLE_LABEL.split(text)
+    labelled = [{"role": role, "content": content.strip()} for role, content in zip(pieces[::2], pieces[1::2])]
+    return text if before else labelled
 
 
 def role_of(turn: dict[str, Any]) -> str:
@@ -144,6 +151,14 @@ def without_nulls(value: Any) -> Any:
 def solution_turn(value: Any) -> str | None:
     last = (turns(value) or [{}])[-1]
     return message(last)["content"] if last.get("role", last.get("from")) in ("assistant", "gpt") else None
+
+
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def text_in(messages: Messages) -> str:
+    return "\n".join(turn["content"] for turn in messages)
 
 
 def question_of(prompt: str | Messages) -> str:

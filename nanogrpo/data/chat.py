@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from nanogrpo.data.cells import Messages, Unusable, question_of, with_question
+from nanogrpo.data.cells import BROKEN_CALL, Messages, Unusable, as_messages, question_of, text_in, with_question
 from nanogrpo.data.columns import Example
 from nanogrpo.errors import UserError
 from nanogrpo.sample import TokenIds
@@ -17,8 +17,10 @@ if TYPE_CHECKING:  # reward workers import this file, and need no flags
 ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
 ASK_FOR_LETTER = "Please reason step by step, and put the letter of the correct option within \\boxed{}."
 ASK_FOR_TAGS = "Reason between <think> and </think>, then give only your final answer between <answer> and </answer>."
-# A box with digits or LaTeX in it is a part of the problem, and no request.
-NAMES_A_FORMAT = re.compile(r"""\\boxed(?!\{[^{}]{0,40}[\d\\])|<answer>|####|["'`]A(?:nswer)?:|Answer:[ \t]*\S""")
+# A box with digits or LaTeX in it is a part of the problem. "Answer:" is a request in quotes, or before a placeholder.
+NAMES_A_FORMAT = re.compile(
+    r"""\\boxed(?!\{[^{}]{0,40}[\d\\])|<answer>|####|["'`]A(?:nswer)?:|Answer: ?[$<\[][A-Za-z]{2}"""
+)
 OPENS_SOME_TEMPLATE = re.compile(r"<[|｜][\w▁]+[|｜]>|(<s>)?\s*\[INST\]|(<bos>)?<start_of_turn>")
 
 
@@ -41,6 +43,7 @@ class Template:
         self.arguments = {"add_generation_prompt": True, **json.loads(config.chat_template_kwargs), "tokenize": False}
         self.arguments |= {"tools": tools} if tools else {}
         self.markers = self.find_markers() if tokenizer.chat_template else ()
+        self.structural_tokens = {*self.markers, tokenizer.eos_token} - {None} if self.markers else set()
 
     def find_markers(self) -> tuple[str, ...]:
         """The special tokens with which the template marks turns."""
@@ -51,16 +54,25 @@ class Template:
         added = self.tokenizer.get_added_vocab()
         return tuple(token for token in added if token in text and len(token.strip()) > 2 and "think" not in token)
 
-    def chat(self, place: str, example: Example, rewards: set[str]) -> Chat:
-        messages = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+    def chat(self, place: str, example: Example, rewards: set[str], source_names_format: bool) -> Chat:
+        messages = as_messages(example.prompt)
         if len(messages) == 1 and self.is_rendered(messages[0]["content"]):
             if self.config.system_prompt is not None or self.tools:
                 flag = "--tools" if self.tools else "--system-prompt"
                 raise Unusable(f"it has been through the chat template, so {flag} cannot apply")
             return Chat(place, messages, rendered=messages[0]["content"])
-        system_prompt = example.system if self.config.system_prompt is None else self.config.system_prompt
-        messages = conversation(messages, system_prompt, rewards, example.is_choice)
+        messages = self.with_system_turn(example)
+        if request := request_for_format(messages, rewards, example.is_choice, source_names_format):
+            messages = with_question(messages, f"{question_of(messages).rstrip()}\n\n{request}")
         return Chat(place, messages, None if self.tools else example.tools)
+
+    def with_system_turn(self, example: Example) -> Messages:
+        messages = as_messages(example.prompt)
+        system_prompt = example.system if self.config.system_prompt is None else self.config.system_prompt
+        if system_prompt is None:
+            return messages
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        return system + [turn for turn in messages if turn["role"] != "system"]
 
     def is_rendered(self, text: str) -> bool:
         text = text.strip()
@@ -105,32 +117,34 @@ class Template:
                     return True
         return any(turn.get("function_call") for turn in chat.messages)  # OpenAI's older form, which none renders
 
-    def remarks(self, chat: Chat, text: str) -> list[str]:
+    def flaw(self, chat: Chat, text: str) -> str | None:
         """What of a row its text lacks, or holds in another sense."""
         if chat.rendered:
-            return ["it has been through the chat template, and is used as it is"]
-        lost = (turn["role"] for turn in chat.messages if turn["content"].strip() not in text)
-        found = [f"the chat template changes or leaves out a turn of the role {role[:40]!r}" for role in set(lost)]
+            return None
+        if any(BROKEN_CALL in turn.get("tool_calls", []) for turn in chat.messages):
+            return "a tool call's arguments are not a JSON object"
+        if self.loses_calls(chat, text):
+            return "the chat template leaves out an earlier tool call"
+        for at, turn in enumerate(chat.messages):
+            if turn["content"].strip() not in text:  # the template may only have escaped it, or taken its thinking out
+                changed = [*chat.messages[:at], {**turn, "content": turn["content"] + "?"}, *chat.messages[at + 1 :]]
+                if self.render([replace(chat, messages=changed)]) == [text]:
+                    return f"the chat template leaves out a turn of the role {turn['role'][:40]!r}"
         if chat.tools and [text] == self.render([Chat(chat.place, chat.messages)]):
-            found.append("the chat template leaves out its tools")
-        if any(marker in turn["content"] for turn in chat.messages for marker in self.markers):
-            found.append("its text holds a special token of the chat template, which the model sees as one")
-        return found
+            return "the chat template leaves out its tools"
+        if any(marker in turn["content"] for turn in chat.messages for marker in self.structural_tokens):
+            return "its text holds a special token, which would open or end a turn"
+        return None
 
 
-def conversation(messages: Messages, system_prompt: str | None, rewards: set[str], is_choice: bool) -> Messages:
-    """The conversation, with the system turn and whatever instruction the built-in rewards need."""
-    if system_prompt is not None:
-        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        messages = system + [turn for turn in messages if turn["role"] != "system"]
-    said = "\n".join(turn["content"] for turn in messages)
+def request_for_format(messages: Messages, rewards: set[str], is_choice: bool, source_names_format: bool) -> str | None:
+    """What the built-in rewards need, unless both this prompt and its source name a format."""
+    said = text_in(messages)
     if "format" in rewards and not ("<think>" in said and "<answer>" in said):
-        instruction = ASK_FOR_TAGS
-    elif rewards & {"math", "choice"} and not NAMES_A_FORMAT.search(said):
-        instruction = ASK_FOR_LETTER if is_choice or "choice" in rewards else ASK_FOR_BOX
-    else:
-        return messages
-    return with_question(messages, f"{question_of(messages).rstrip()}\n\n{instruction}")
+        return ASK_FOR_TAGS
+    if rewards & {"math", "choice"} and not (source_names_format and NAMES_A_FORMAT.search(said)):
+        return ASK_FOR_LETTER if is_choice or "choice" in rewards else ASK_FOR_BOX
+    return None
 
 
 def opened_thinking(before: str) -> str:

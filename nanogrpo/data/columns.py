@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nanogrpo.answers import LETTERED, accepted
 from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
 from nanogrpo.data.readers import Row, fold, listing
 from nanogrpo.data.targets import LETTERS
 from nanogrpo.errors import UserError
+from nanogrpo.grader import LETTERED
 
 # In order of preference.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "conversations", "input")
@@ -25,7 +25,7 @@ MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "audios"}
 
 @dataclass(frozen=True)
 class Columns:
-    """Where a source keeps things."""
+    """Where a source keeps things, and how it writes them. That is decided once, from its first rows."""
 
     prompt: Key
     answer: Key | None  # None: in the assistant's last turn, if anywhere
@@ -34,8 +34,9 @@ class Columns:
     context: tuple[Key, ...] = ()  # these go before the prompt
     system: Key | None = None
     tools: Key | None = None
-    first_index: int = 0  # of the options, where the answer is a number
-    by_index: bool = False  # every answer is such a number, also where an option reads the same
+    answers: str | None = None  # how they name an option: one of targets.ANSWER_KINDS
+    lists: str | None = None  # "any" if each text of a list is a right answer, or "whole" if the list is the answer
+    is_flattened: bool = False  # prompts are lines that start with "user: " and "assistant: "
     decimal_comma: bool = False
 
     def keys(self) -> dict[str, list[Key]]:
@@ -50,7 +51,7 @@ class Columns:
 
     def __str__(self) -> str:
         facts = [f"{what} from {' + '.join(repr('.'.join(key)) for key in keys)}" for what, keys in self.keys().items()]
-        return ", ".join(facts) + (", counted from 1" if self.first_index else "")
+        return ", ".join(facts) + (f", answers by {self.answers}" if self.answers else "")
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ class Example:
     prompt: str | Messages  # never with the solution
     answer: str | None
     is_choice: bool = False
-    doubt: str | None = None  # something odd about the answer of a row that is kept
-    remarks: tuple[str, ...] = ()  # what else of the row was left out or read in one of several ways
+    flaw: str | None = None  # a part is lost, or the target is in doubt. The row is dropped, but keeps its slot.
     system: str | None = None
     tools: list[Any] | None = None
 
@@ -97,9 +97,58 @@ def choose_columns(
         choices=None,
         context=tuple(prompts_in(part)[0] for part in parts[:-1]),
         system=next(iter(_present(rows, SYSTEM_KEYS)), None),
-        tools=next(iter(_present(rows, ["tools"])), ("tools",) if "tools" in names else None),
+        tools=_tools_column(rows, names, prompt),
     )
     return _with_options(columns, rows, names)
+
+
+def with_conventions(
+    columns: Columns, location: str, rows: list[Row], options: dict[str, str], needs_answer: bool
+) -> Columns:
+    """Decide what a source's answers are. Where a built-in reward would depend on a guess, ask for an option."""
+    answered = []
+    for row in rows:
+        with contextlib.suppress(Unusable):
+            choices = targets.read_options(row, columns.choices, columns.option_columns)
+            if choices and as_text(answer := get(row, columns.answer)):
+                answered.append((answer, choices))
+    kinds = [options["answers"]] if "answers" in options else targets.likely_kinds(answered)
+    if len(kinds) > 1 and needs_answer:
+        raise UserError(
+            f"in {location}, an answer such as {as_text(answered[0][0])!r} can name its option in several ways. "
+            f"After the source, add {' or '.join(f',answers={kind}' for kind in kinds)}."
+        )
+
+    answers = [get(row, columns.answer) for row in rows if not answered]
+    lists = [listed for listed in map(_texts_in, answers) if listed and not targets.several_letters(str(listed), "")]
+    # Only lists of alternatives would often have a single item.
+    meaning = options.get("lists") or ("any" if any(len(listed) == 1 for listed in lists) else None)
+    if lists and not meaning and needs_answer:
+        raise UserError(
+            f"in {location}, the answer {as_text(lists[0])} is a list. After the source, add ,lists=any if each of "
+            "its texts is a right answer, or ,lists=whole if the whole list is the answer."
+        )
+    prompts = [prompt for row in rows if (prompt := get(row, columns.prompt))]
+    return replace(
+        columns,
+        answers=kinds[0] if len(kinds) == 1 else None,
+        lists=meaning,
+        is_flattened=all(isinstance(prompt, str) and cells.ROLE_LABEL.match(prompt) for prompt in prompts),
+        decimal_comma=options.get("decimal") == "comma",
+    )
+
+
+def _texts_in(value: Any) -> list[str] | None:
+    listed = unpacked(value)
+    return listed if isinstance(listed, list) and all(isinstance(one, str) for one in listed) else None
+
+
+def _tools_column(rows: list[Row], names: list[str], prompt: Key) -> Key | None:
+    """Beside the prompt, or at the top. One that holds no schemas is a column like any other."""
+    for key in _present(rows, [".".join([*prompt[:-1], "tools"]), "tools"]):
+        filled = [cell for row in rows if cells.is_filled(cell := get(row, key))]
+        return key if any(map(_schemas, filled)) or not filled else None
+    return ("tools",) if "tools" in names else None
 
 
 def _with_options(columns: Columns, rows: list[Row], names: list[str]) -> Columns:
@@ -107,15 +156,7 @@ def _with_options(columns: Columns, rows: list[Row], names: list[str]) -> Column
     spread = () if listed else targets.option_columns(names)
     if spread and len(spread[0][0]) == 1 and not all(_may_name_one_of(spread, row, columns) for row in rows):
         spread = ()  # a and b are a sum's terms as often as options
-    columns = replace(columns, choices=listed[0] if listed else None, option_columns=spread)
-    answered = []
-    for row in rows:
-        with contextlib.suppress(Unusable):
-            options = targets.read_options(row, columns.choices, spread)
-            if options and as_text(answer := get(row, columns.answer)):
-                answered.append((answer, options))
-    first_index, by_index = targets.how_counted(answered)
-    return replace(columns, first_index=first_index, by_index=by_index)
+    return replace(columns, choices=listed[0] if listed else None, option_columns=spread)
 
 
 def _may_name_one_of(spread: tuple[Key, ...], row: Row, columns: Columns) -> bool:
@@ -150,37 +191,47 @@ def read_example(row: Row, columns: Columns, needs_answer: bool, is_arrow: bool)
     """`needs_answer` says that a built-in reward will compare with the target, so a row without one is unusable."""
     if any(column.lower() in MEDIA_COLUMNS and cells.is_filled(value) for column, value in row.items()):
         raise Unusable("it has an image, a video or a sound")
-    remarks: list[str] = []
     cell = get(row, columns.prompt)
     if isinstance(cell, bytes) or isinstance(get(row, columns.answer), bytes):
         raise Unusable(cells.NOT_TEXT)
-    prompt = _prompt(cells.without_nulls(cell) if is_arrow else cell, remarks)
+    if columns.is_flattened and isinstance(cell, str):
+        cell = cells.unflattened(cell)
+    prompt = _prompt(cells.without_nulls(cell) if is_arrow else cell)
     value = get(row, columns.answer) if columns.answer else cells.solution_turn(cell)
+    flaws = []
 
     question = "\n\n".join([*filter(None, (as_text(get(row, key)) for key in columns.context)), question_of(prompt)])
     if options := targets.read_options(row, columns.choices, columns.option_columns):
+        if any(isinstance(option, dict) for option in options.values()):
+            flaws.append("its options are objects of an unknown form")
         if not targets.are_in(question, options, is_chat=not isinstance(prompt, str), answer=value):
             question += targets.lettered(options)
-        if targets.options_in(question):
-            value = targets.letter_of(value, options, columns.first_index, columns.by_index)
+        if targets.options_in(question) and as_text(value):
+            if letters := columns.answers and targets.letters_of(value, options, columns.answers):
+                value = letters
+            elif targets.index_in(value, options) is not None and (needs_answer or columns.answers):
+                raise Unusable("the answer's number is that of no option")
+            elif needs_answer:
+                flaws.append("the answer names no option in the way that the source's others do")
     prompt = question if isinstance(prompt, str) else cells.with_question(prompt, question)
 
-    example = _with_answer(Example(prompt, None), value, columns, needs_answer, remarks)
     system = as_text(get(row, columns.system))
     if system and not isinstance(prompt, str) and any(turn["role"] == "system" for turn in prompt):
         if not any(turn["content"].strip() == system for turn in prompt):
-            remarks.append("the messages have a system turn, so the system column is not used")
+            flaws.append("its system column differs from the system turn of its messages")
         system = None
     tools = get(row, columns.tools)
-    tools = _tools(cells.without_nulls(tools) if is_arrow else tools, remarks)
-    return replace(example, remarks=tuple(remarks), system=system, tools=tools)
+    schemas = _schemas(cells.without_nulls(tools) if is_arrow else tools)
+    if cells.is_filled(tools) and not schemas:
+        flaws.append("its tools are not JSON schemas")
+    example = _with_answer(Example(prompt, None, system=system, tools=schemas), value, columns, needs_answer)
+    return replace(example, flaw=flaws[0]) if flaws else example
 
 
-def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
+def _prompt(cell: Any) -> str | Messages:
     prompt: str | Messages
     if turns := cells.turns(cell):
-        if cells.role_of(turns[-1]) == "assistant":
-            remarks.append("what follows the user's last turn is taken for the solution, and is not in the prompt")
+        if cells.role_of(turns[-1]) == "assistant":  # what follows the user's last turn is the solution
             while turns and cells.role_of(turns[-1]) != "user":
                 turns = turns[:-1]
         prompt = [cells.message(turn) for turn in turns]
@@ -197,41 +248,47 @@ def _prompt(cell: Any, remarks: list[str]) -> str | Messages:
     return prompt
 
 
-def _tools(cell: Any, remarks: list[str]) -> list[Any] | None:
-    if not cells.is_filled(cell):
-        return None
+def _schemas(cell: Any) -> list[Any] | None:
     tools = unpacked(cell)
     tools = list(map(unpacked, tools)) if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        remarks.append("its tools are not JSON schemas, and are not in the prompt")
-        return None
-    return tools
+    return tools if cells.is_filled(cell) and all(isinstance(tool, dict) for tool in tools) else None
 
 
-def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: bool, remarks: list[str]) -> Example:
+def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: bool) -> Example:
     question = question_of(example.prompt)
     text = as_text(value)
-    if text and needs_answer and len(listed := accepted(text)) == 1:
+    if needs_answer and (listed := _texts_in(value)) and columns.lists == "whole":
+        return replace(example, answer=str(listed))
+    if needs_answer and (listed := _texts_in(text)) and len(listed) == 1:
         text = listed[0].strip()
     if not text or (needs_answer and text in targets.MISSING):
         if needs_answer:
             raise Unusable("no answer")
         return example
+
+    def with_target(answer: str, flaw: str | None = None, is_choice: bool = False) -> Example:
+        """A reward of the user's own may read the row in its own way."""
+        return replace(example, answer=answer, flaw=flaw if needs_answer else None, is_choice=is_choice)
+
     if needs_answer and (letters := targets.several_letters(text, question)):
-        return replace(example, answer=letters, doubt="several options are right, and all of them must be given")
+        return with_target(letters)
     if (lettered := LETTERED.match(text)) and (options := targets.options_in(question)):
-        # The letter decides. Where CrossThink's targets disagree with themselves, their text is always option B's.
         letter = lettered["letter"]
         wording = text[lettered.end() :].strip()
         disagrees = wording and wording != options.get(letter) and wording in options.values()
-        doubt = "the answer's letter is used, but its text is another option's" if disagrees else None
-        return replace(example, answer=letter, is_choice=True, doubt=doubt)
+        return with_target(letter, "the answer has one option's letter and another's text" if disagrees else None, True)
     if text in ("A", "B", "C", "D") and not ("A" in question and "B" in question):
-        remarks.append("the answer looks like an option's letter, but the prompt has no options")
+        return with_target(text, "the answer looks like an option's letter, but the prompt has no options")
     if text[0] in "[{" and _is_packed(value if isinstance(value, list) and len(value) > 1 else text):
-        return _with_packed_answer(example, text, needs_answer)
+        if not needs_answer:
+            return with_target(text)
+        if not (listed := _texts_in(text)):
+            raise Unusable("the answer is a list or an object, which needs a --reward of your own")
+        return with_target(
+            str(as_text(listed)), None if columns.lists else "the answer is a list: add ,lists=any or whole"
+        )
 
-    target = targets.marked_target(text, remarks)
+    target = targets.marked_target(text)
     is_solution = columns.answer is None or fold(columns.answer[-1]) == "solution"
     if target is None and needs_answer and is_solution and ("\n" in text or len(text) > 200):
         raise Unusable("the solution marks no final answer")
@@ -240,15 +297,5 @@ def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: b
         answer = targets.with_decimal_point(answer)
     if needs_answer:
         answer = targets.with_unit_as_text(answer)
-    given_away = f"\\boxed{{{answer}}}" in question
-    return replace(example, answer=answer, doubt="the prompt shows its own answer in a box" if given_away else None)
-
-
-def _with_packed_answer(example: Example, text: str, needs_answer: bool) -> Example:
-    if not needs_answer:
-        return replace(example, answer=text)
-    listed = unpacked(text)
-    if not (isinstance(listed, list) and all(isinstance(one, str) for one in listed)):
-        raise Unusable("the answer is a list or an object, which needs a --reward of your own")
-    doubt = "the answer is a list of texts, of which any is taken for right" if len(listed) > 1 else None
-    return replace(example, answer=as_text(listed), doubt=doubt)
+    is_partial = target and targets.has_other_boxes(text, target)
+    return with_target(answer, "the solution boxes several answers in different places" if is_partial else None)

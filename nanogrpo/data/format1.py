@@ -1,4 +1,4 @@
-"""How version 0.1 read a row's target, faults included. Nothing is scored with it.
+"""How version 0.1 made a row's turns and target, faults included. Nothing is scored with it.
 
 The runs that it started name their data by a digest of prompts and these targets. With this they still resume.
 """
@@ -6,11 +6,21 @@ The runs that it started name their data by a digest of prompts and these target
 import json
 import re
 
-from nanogrpo.answers import LETTERED, NUMBER, boxes, final_answer
-from nanogrpo.data.cells import as_text, get, solution_turn
+from nanogrpo.answers import boxes, final_answer
+from nanogrpo.data.cells import Messages, as_text, get, solution_turn, text_in
+from nanogrpo.data.chat import ASK_FOR_TAGS
 from nanogrpo.data.columns import Columns
 from nanogrpo.data.readers import Row
 from nanogrpo.data.targets import LETTERS, options_in
+from nanogrpo.grader import LETTERED, NUMBER
+
+NAMED_A_FORMAT = re.compile(r"""\\boxed(?!\{[^{}]{0,40}[\d\\])|<answer>|####|["'`]A(?:nswer)?:|Answer:[ \t]*\S""")
+
+
+def old_turns(now: Messages, without_request: Messages) -> list[tuple[str, str]]:
+    """It asked for a box only where the row itself seemed to name no format."""
+    asked_for_nothing = NAMED_A_FORMAT.search(text_in(without_request)) and ASK_FOR_TAGS not in text_in(now)
+    return [(turn["role"], turn["content"]) for turn in (without_request if asked_for_nothing else now)]
 
 
 def old_target(row: Row, columns: Columns, question: str) -> str | None:

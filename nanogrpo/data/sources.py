@@ -1,6 +1,7 @@
 """Each source of a run becomes prompts. A row is kept, or dropped and counted, and any loss is said."""
 
 import codecs
+import contextlib
 import os
 import pickle
 import re
@@ -14,13 +15,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nanogrpo.answers import NUMBER, accepted, choice_letters, is_understood
 from nanogrpo.config import Config
-from nanogrpo.data.cells import BROKEN_CALL, NO_PROMPT, Unusable, get, is_filled, is_nested, question_of, with_text
-from nanogrpo.data.chat import Chat, Template, within_limit
-from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS, Columns, Example, choose_columns, read_example
-from nanogrpo.data.format1 import old_target
-from nanogrpo.data.held_out import HeldOut, common_sentences
+from nanogrpo.data.cells import NO_PROMPT, Unusable, get, is_filled, is_nested, question_of, text_in, with_text
+from nanogrpo.data.chat import NAMES_A_FORMAT, Chat, Template, within_limit
+from nanogrpo.data.columns import (
+    ANSWER_KEYS,
+    PROMPT_KEYS,
+    Columns,
+    Example,
+    choose_columns,
+    read_example,
+    with_conventions,
+)
+from nanogrpo.data.format1 import old_target, old_turns
 from nanogrpo.data.readers import (
     DATA_FILE,
     MAX_ROW_CHARS,
@@ -33,11 +40,12 @@ from nanogrpo.data.readers import (
     listing,
     read_source,
 )
-from nanogrpo.data.stream import Data, PromptSet
-from nanogrpo.data.targets import may_have_decimal_comma
+from nanogrpo.data.stream import Data, Problem, PromptSet
+from nanogrpo.data.targets import ANSWER_KINDS, may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.errors import UserError, printable
+from nanogrpo.grader import NUMBER, accepted, choice_letters
 from nanogrpo.redaction import SOURCE_OPTIONS, public_spec
 from nanogrpo.rewards import CORRECTNESS, math_reward
 
@@ -46,7 +54,7 @@ MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed 
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 100  # of lists and objects inside a row
 MAX_ROWS = 10**8
-HELD_OUT = "the question is in the evaluation set"
+CHOICES = {"decimal": ("comma", "point"), "answers": ANSWER_KINDS, "lists": ("any", "whole")}
 COMMA_AS_LIST = "kept: an answer such as 0,5 is read as a list of numbers"
 
 
@@ -71,15 +79,14 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
         evaluations = [replace(source, options={}, evaluation=True) for source in tasks.values()]
     if config.reward == ("none",) and train:  # held-out prompts still get their own kind's reward
         evaluations = [one if "reward" in one.options else replace(one, rewards=()) for one in evaluations]
-    sources = train + (evaluations if config.eval_every > 0 else [])
+    sources = train + (evaluations if config.eval_every or config.eval_data else [])
     generate = cache(lambda task: TASKS[task]())
 
     template = Template(tokenizer, config, tools)
     names = _names(sources)
     sets = {}
-    held_out = HeldOut()
-    for source, name in sorted(zip(sources, names), key=lambda named: not named[0].evaluation):
-        loader = Loader(source, name, template, config, held_out)
+    for source, name in zip(sources, names):
+        loader = Loader(source, name, template, config)
         rows: PlacedRows
         if source.location in TASKS:
             rows = ((name, row) for row in generate(source.location)[source.evaluation])
@@ -91,12 +98,10 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
         except OSError as error:
             raise UserError(f"cannot load {source.location}: {error}. Check it, and that TMPDIR has room.") from error
     training = [sets[name] for name in names[: len(train)]]
-    if training and not any(training):
-        fix = "Evaluate on other rows. To train on them all the same, pass --allow evaluation-overlap."
-        raise UserError(f"every training question is in an evaluation set, so nothing is left to train on. {fix}")
     weighted = any("weight" in source.options for source in train)
     weights = [Fraction(source.options.get("weight", 1)) for source in train] if weighted else []
-    return Data(training, [sets[name] for name in names[len(train) :]], weights, config.seed)
+    held_out = [sets[name] for name in names[len(train) :]]
+    return Data(training, held_out, weights, config.seed, evaluates=config.eval_every > 0)
 
 
 def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
@@ -114,8 +119,8 @@ def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
             raise UserError(f"{location}: an evaluation set is used whole, so it takes no weight. Leave that out.")
         if key == "weight" and not (re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d\d?)?", value) and float(value) > 0):
             raise UserError(f"{location}: the weight must be a number above 0, not {value}.")
-        if key == "decimal" and value not in ("comma", "point"):
-            raise UserError(f"{location}: decimal is comma or point, not {value}.")
+        if value not in CHOICES.get(key, [value]):
+            raise UserError(f"{location}: {key} is {' or '.join(CHOICES[key])}, not {value}.")
         if key == "encoding" and not _is_encoding(value):
             raise UserError(f"{location}: there is no encoding {value}. Give Python's name for it, such as cp932.")
         if key == "reward":
@@ -167,10 +172,8 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config, held_out: HeldOut) -> None:
-        """An evaluation set adds its questions to `held_out`, under its name, and a training source withholds those."""
-        self.held_out = held_out
-        self.boilerplate: set[str] = set()  # the sentences that all of the first rows have
+    def __init__(self, source: Source, name: str, template: Template, config: Config) -> None:
+        self.names_format = False  # all of its first prompts do
         self.dropped = array("q")  # the numbers of rows that have a prompt
         self.last_sampled = MAX_ROWS  # the number of the last row within --eval-prompts
         self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
@@ -199,8 +202,8 @@ class Loader:
             raise UserError(f"{source.location} has no rows. Check the file.")
         first_rows = [with_text(row) for _, row in head]
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
-        self.columns = replace(columns, decimal_comma=source.options.get("decimal") == "comma")
-        self.boilerplate = common_sentences(first_rows, self.columns)
+        self.columns = with_conventions(columns, source.location, first_rows, source.options, self.needs_answer)
+        self.names_format = all(NAMES_A_FORMAT.search(text) for text in self.texts_of(first_rows))
 
         usable = self.usable(chain(head, rows))
         while chunk := list(islice(usable, 256)):
@@ -217,6 +220,12 @@ class Loader:
         self.prompts.summary = self.summarize()
         return self.prompts
 
+    def texts_of(self, rows: list[Row]) -> Iterator[str]:
+        for row in rows:
+            with contextlib.suppress(Unusable):
+                example = read_example(row, self.columns, self.needs_answer, is_arrow=False)
+                yield text_in(self.template.with_system_turn(example))
+
     def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
         wanted = self.config.eval_prompts if self.source.evaluation else None
         blank = 0
@@ -225,15 +234,18 @@ class Loader:
                 raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
             from_arrow = is_arrow(place.rpartition(", ")[0])
             row = with_text(stored) if from_arrow else stored
+            if self.source.evaluation:  # all of it is held out, also what cannot be scored or is not sampled
+                with contextlib.suppress(Unusable):
+                    self.prompts.whole.append(self.problem(row, from_arrow))
+                if wanted is not None and number - blank >= wanted:
+                    continue
             try:
                 example = read_example(row, self.columns, self.needs_answer, from_arrow)
-                if self.source.evaluation:
-                    self.held_out.add(example.prompt, self.boilerplate, self.prompts.name)
-                if "choice" in self.in_use and not choice_letters(example.answer or ""):
+                if "choice" in self.in_use and not choice_letters(example.answer or "", example.answer or ""):
                     raise Unusable("the answer is not the letter of an option")
                 if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
                     _within_depth((place, {"prompt": example.prompt, "tools": example.tools}))
-                chat = self.template.chat(place, example, self.in_use)
+                chat = self.template.chat(place, example, self.in_use, self.names_format)
                 said = "".join(turn["content"] for turn in chat.messages) + (str(chat.tools) if chat.tools else "")
                 if len(said) > MAX_CHARS_PER_TOKEN * self.config.max_prompt_tokens:
                     raise Unusable(self.too_long)
@@ -243,8 +255,13 @@ class Loader:
             except Unusable as cause:
                 self.drop(str(cause), number, place)
                 blank += str(cause) == NO_PROMPT
-            if number + 1 - blank == wanted:
-                return
+
+    def problem(self, row: Row, from_arrow: bool) -> Problem:
+        try:
+            example = read_example(row, self.columns, self.needs_answer, from_arrow)
+        except Unusable:  # it may only lack an answer
+            example = replace(read_example(row, self.columns, False, from_arrow), answer=None)
+        return Problem(example.prompt, example.system, None if example.flaw else example.answer, row)
 
     def drop(self, cause: str, number: int, place: str) -> None:
         self.count(f"dropped: {cause}", number, place)
@@ -253,15 +270,12 @@ class Loader:
 
     def why_withheld(self, usable: Usable, text: str) -> str | None:
         """Such a row keeps its slot, since the runs of earlier versions have one for it."""
-        if any(BROKEN_CALL in turn.get("tool_calls", []) for turn in usable.chat.messages):
-            return "a tool call's arguments are not a JSON object"
-        if self.template.loses_calls(usable.chat, text):
-            return "the chat template leaves out an earlier tool call"
-        if not self.source.evaluation and (name := self.held_out.find(usable.example.prompt, self.boilerplate)):
-            if "evaluation-overlap" not in self.config.allow:
-                return f"{HELD_OUT} {name}"
-            self.count("kept under --allow: the question is in an evaluation set", usable.number, usable.chat.place)
-        return None
+        flaw = usable.example.flaw or self.template.flaw(usable.chat, text)
+        answer = usable.example.answer or ""
+        is_graded_as_maths = not flaw and "math" in self.in_use and not NUMBER.fullmatch(answer)
+        if is_graded_as_maths and not math_reward(f"\\boxed{{{accepted(answer)[0]}}}", answer):
+            return "the answer does not score even as its own response"
+        return flaw
 
     def keep(self, usable: Usable, text: str) -> None:
         number, _, row, example, chat = usable
@@ -274,20 +288,20 @@ class Loader:
             self.drop(cause, number, chat.place)
             self.prompts.withhold()
             return
-        record = pickle.dumps((number, text, example.answer, {**row, "prompt": example.prompt}, chat.messages))
+        record = pickle.dumps(
+            (number, text, example.answer, {**row, "prompt": example.prompt}, chat.messages, example.system)
+        )
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
         self.prompts.add(record)
         if len(self.prompts) == self.config.eval_prompts:
             self.last_sampled = number
-        for remark in filter(None, [example.doubt, *example.remarks, *self.template.remarks(chat, text)]):
-            self.count(f"kept: {remark}", number, chat.place)
+        if chat.rendered:
+            self.count("kept: it has been through the chat template, and is used as it is", number, chat.place)
         if self.repeats_another_file(chat.place, text):
             self.count("kept: an earlier file of the folder has the same prompt", number, chat.place)
         if self.needs_answer and "decimal" not in self.source.options:
             self.watch_commas(example.answer or "", number, chat.place)
-        if "math" in self.in_use:
-            self.check_target(example.answer or "", number, chat.place)
         if self.source.evaluation:
             self.times_asked[hash(text)] += 1
 
@@ -306,24 +320,16 @@ class Loader:
         elif "\\" in answer or re.search(r"\d\.\d", answer):
             self.writes_points = True
 
-    def check_target(self, answer: str, number: int, place: str) -> None:
-        if NUMBER.fullmatch(answer):
-            return
-        if not math_reward(f"\\boxed{{{accepted(answer)[0]}}}", answer):
-            self.count("kept: the answer does not score even as its own response", number, place)
-        elif number < FIRST_ROWS and not any(map(is_understood, accepted(answer))):  # parsing them all would be slow
-            remark = "the answer is not maths that can be compared, so only its very text scores"
-            self.count(f"kept, of the first {FIRST_ROWS} rows: {remark}", number, place)
-
     def add_to_digests(self, usable: Usable) -> None:
         """Not of the rendered text: some chat templates put today's date in it."""
         _, row, _, example, chat = usable
         prompts = self.prompts
-        prompts.questions.update(ascii(question_of(example.prompt)).encode())
+        question = get(row, self.columns.prompt) if self.columns.is_flattened else question_of(example.prompt)
+        prompts.questions.update(ascii(question).encode())
         for column, value in row.items():
             if is_filled(value):
                 prompts.contents[column].update(f"{len(prompts.slots) + 1} {value}\n".encode(errors="replace"))
-        turns = [(turn["role"], turn["content"]) for turn in chat.messages]
+        turns = old_turns(chat.messages, self.template.with_system_turn(example))
         prompts.digest.update(ascii([turns, old_target(row, self.columns, question_of(example.prompt))]).encode())
         if chat.rendered or chat.tools or getattr(self.template.tokenizer, "was_mislabelled", False):
             prompts.digest.update(b"version 0.1 made other tokens of this")
@@ -332,7 +338,7 @@ class Loader:
         source = self.source
         prompts = self.prompts
         causes = [f"{times:,} {remark} (first: {self.first[remark][1]})" for remark, times in self.counts.most_common()]
-        if not prompts and not any(HELD_OUT in remark for remark in self.counts):
+        if not prompts:
             raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
         facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
         facts += ["generated" if self.is_task else str(self.columns)]

@@ -8,16 +8,26 @@ import tempfile
 import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nanogrpo.data.cells import Messages
 from nanogrpo.data.chat import decode, tokenize
 from nanogrpo.errors import printable
 from nanogrpo.sample import Prompt
+
+
+class Problem(NamedTuple):
+    """A row as its file has it, without what flags add."""
+
+    prompt: str | Messages
+    system: str | None
+    answer: str | None
+    row: dict[str, Any]
 
 
 class PromptSet(Sequence[Prompt]):
@@ -33,7 +43,9 @@ class PromptSet(Sequence[Prompt]):
         self.rewards: tuple[str, ...] = ()
         self.columns: set[str] = set()  # what a reward function may ask for
         self.summary = ""
-        self.slots = array("q")  # the index of the prompt in each, or -1
+        self.slots = array("q")  # the number of the record in each, or -1
+        self.records = array("q")  # those of the set's items
+        self.whole: list[Problem] = []  # of an evaluation set: every row, whether or not it is sampled
         self.unsampled = 0  # the prompts that were dropped, as far as --eval-prompts reaches
         self.questions = hashlib.sha256()  # of the rows kept, whatever flags add to them
         self.contents: dict[str, Any] = defaultdict(hashlib.sha256)  # of their cells, by column
@@ -46,22 +58,37 @@ class PromptSet(Sequence[Prompt]):
         self.slots.append(-1)
 
     def in_slot(self, slot: int) -> Prompt | None:
-        return None if self.slots[slot] < 0 else self[self.slots[slot]]
+        return None if self.slots[slot] < 0 else self._prompt(self.slots[slot])
 
     def add(self, record: bytes) -> None:
-        self.slots.append(len(self))
+        self.slots.append(len(self._offsets) - 1)
+        self.records.append(self.slots[-1])
         self._offsets.append(self._offsets[-1] + self._file.write(record))
 
+    def problems(self) -> Iterator[tuple[int, Problem]]:
+        """Each with the number of its record."""
+        for record in self.records:
+            _, _, answer, row, _, system = self._read(record)
+            yield record, Problem(row["prompt"], system, answer, row)
+
+    def hold_out(self, records: set[int]) -> None:
+        self.slots = array("q", (-1 if record in records else record for record in self.slots))
+        self.records = array("q", (record for record in self.slots if record >= 0))
+
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self.records)
 
     def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]
-        if isinstance(index, range):
-            return [self[one] for one in index]
+        records = self.records[index]
+        return list(map(self._prompt, records)) if isinstance(index, slice) else self._prompt(records)
+
+    def _read(self, record: int) -> Any:
         self._file.flush()
-        start, end = self._offsets[index : index + 2]
-        number, text, answer, row, messages = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        start, end = self._offsets[record : record + 2]
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+
+    def _prompt(self, record: int) -> Prompt:
+        number, text, answer, row, messages, _ = self._read(record)
         tokens = np.array(tokenize(self.tokenizer, [text])[0], np.int32)
         return Prompt(f"{self.name}:{number}", tokens, text, answer, self.name, row, messages)
 
@@ -70,13 +97,15 @@ class Data:
     """Every source of a run, and the order in which the training prompts come."""
 
     def __init__(
-        self, train: list[PromptSet], evaluations: list[PromptSet], weights: list[Fraction], seed: int
+        self, train: list[PromptSet], held_out: list[PromptSet], weights: list[Fraction], seed: int, evaluates: bool
     ) -> None:
+        evaluations = held_out if evaluates else []
+        self.held_out = held_out
         self._sets = train
         self._weights = weights
         self._seed = seed
         self._everything = train + evaluations
-        self.train: dict[str, Sequence[Prompt]] = {prompts.name: prompts for prompts in train}
+        self.train = {prompts.name: prompts for prompts in train}
         self.evaluations: dict[str, Sequence[Prompt]] = {prompts.name: prompts for prompts in evaluations}
         self.rewards = {prompts.name: prompts.rewards for prompts in self._everything}
         self.columns = {prompts.name: prompts.columns for prompts in self._everything}

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nanogrpo.answers import NUMBER, boxes, final_answer, last_boxes
+from nanogrpo.answers import boxes, contents, final_answer, last_boxes
 from nanogrpo.data.cells import Key, Unusable, as_text, get, unpacked
 from nanogrpo.data.readers import Row, fold
+from nanogrpo.grader import LETTERED, NUMBER
 
 # What R, pandas, databases and spreadsheets write where there is no value.
 MISSING = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#NAME?", "#REF!", "#NUM!"}
@@ -17,10 +18,11 @@ UNIT_IN_BRACKETS = re.compile(r"([-\d.,/: ]*\d) \(([A-Za-z][A-Za-z ./]+(?:\^?[23
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 OPTION_LINE = re.compile(r"^[ \t]*\(?([A-Z])[:.)][ \t]*(.*)$", re.MULTILINE)
 OPTION_COLUMN = re.compile(r"(?:(?:option|choice|op|answer)_?)?([a-j])|(?:option|choice)_?(\d)")
+ANSWER_KINDS = ("label", "text", "index-from-0", "index-from-1")  # how a source names the right option
 Options = dict[str, Any]  # by the label that the row gives each, in order
 
 
-def marked_target(solution: str, remarks: list[str]) -> str | None:
+def marked_target(solution: str) -> str | None:
     """The final answer of a worked solution."""
     last_line = solution.rpartition("\n")[2]
     if "####" in last_line or (last_line.startswith(("A:", "Answer:")) and last_line != solution):
@@ -28,14 +30,13 @@ def marked_target(solution: str, remarks: list[str]) -> str | None:
         return target.replace(",", "") if target and NUMBER.fullmatch(target) else target
     if solution.endswith("</answer>") and (tagged := final_answer(solution[solution.rfind("<answer>") :])):
         return tagged
-    if not (found := boxes(solution)):
-        return None
-    listed = last_boxes(solution, found)
-    if len(listed) > 1:
-        remarks.append("the solution ends with several boxes, and the target is the list of them")
-    if any(content.strip() not in listed for _, _, content in found):
-        remarks.append("the solution has earlier boxes, which are no part of the target")
-    return ", ".join(listed)
+    return contents(last_boxes(solution)) or None
+
+
+def has_other_boxes(solution: str, target: str) -> bool:
+    """Then the target may be only the last part of the answer."""
+    last = {box.content for box in last_boxes(solution)}
+    return target == contents(last_boxes(solution)) and any(box.content not in {"", *last} for box in boxes(solution))
 
 
 def without_float_noise(text: str) -> str:
@@ -89,6 +90,8 @@ def read_options(row: Row, listed: Key | None, spread: tuple[Key, ...]) -> Optio
         options = {label: text for label, text in cell.items() if text is not None}
     elif isinstance(cell, list) and len(cell) > len(LETTERS):
         raise Unusable(f"more than {len(LETTERS)} options")
+    elif isinstance(cell, list) and all(isinstance(one, dict) and set(one) <= set(LETTERS) for one in cell):
+        options = {label: text for one in cell for label, text in one.items() if text is not None}
     elif isinstance(cell, list) and all(isinstance(option, dict) and "text" in option for option in cell):
         options = {str(option.get("label", letter)): option["text"] for letter, option in zip(LETTERS, cell)}
     else:
@@ -114,35 +117,30 @@ def index_in(answer: Any, options: Options) -> int | None:
     return int(text) if re.fullmatch("-?[0-9]{1,8}", text) and text not in options else None
 
 
-def how_counted(rows: list[tuple[Any, Options]]) -> tuple[int, bool]:
-    """From the first rows' answers: the first index, and whether text such as "1" is one even if an option says 1."""
-    indices = [(index_in(answer, options), len(options)) for answer, options in rows]
-    from_1 = any(index == count for index, count in indices) and not any(index == 0 for index, _ in indices)
-    all_numbers = all(index is not None and index <= count for index, count in indices)
-    all_wordings = all(as_text(answer) in map(as_text, options.values()) for answer, options in rows)
-    return int(from_1), all_numbers and not all_wordings
+def likely_kinds(rows: list[tuple[Any, Options]]) -> list[str]:
+    """The ANSWER_KINDS that explain most of these answers. Of those that read them all alike, only one is given."""
+    readings = {kind: [letters_of(answer, options, kind) for answer, options in rows] for kind in ANSWER_KINDS}
+    explained = {kind: sum(map(bool, letters)) for kind, letters in readings.items()}
+    best = [kind for kind in ANSWER_KINDS if explained[kind] == max(explained.values()) > 0]
+    return list({repr(readings[kind]): kind for kind in reversed(best)}.values())[::-1]
 
 
-def letter_of(answer: Any, options: Options, first_index: int, by_index: bool) -> Any:
-    """An answer that names no option by label, wording or index is returned as it is."""
+def letters_of(answer: Any, options: Options, kind: str) -> Any:
+    """The letter, or the list of them, that an answer of this kind means. None if it names no option."""
     if isinstance(listed := unpacked(answer), list) and len(listed) > 1:
-        return [letter_of(one, options, first_index, by_index) for one in listed]
-    text = as_text(answer) or ""
-    index = index_in(answer, options)
-    labels = [label.upper() for label in options]
-    wordings = [as_text(option) for option in options.values()]
-    means_wording = isinstance(answer, str) and text in wordings and not by_index
-    if index is not None and 0 <= index - first_index < len(options) and not means_wording:
-        return LETTERS[index - first_index]
-    if text in labels:
-        return LETTERS[labels.index(text)]
-    if text in wordings:
-        return LETTERS[wordings.index(text)]
-    if text.upper() in labels:
-        return LETTERS[labels.index(text.upper())]
-    if index is not None:
-        raise Unusable("the answer's number is that of no option")
-    return answer
+        letters = [letters_of(one, options, kind) for one in listed]
+        return letters if all(letters) else None
+    text = as_text(listed) or ""
+    if kind.startswith("index"):
+        index = index_in(answer, options)
+        places = [] if index is None else [index - int(kind[-1])]
+    elif kind == "text":
+        places = [place for place, option in enumerate(options.values()) if as_text(option) == text]
+    else:
+        places = [place for place, label in enumerate(options) if label.upper() == text.upper()]
+        if not places and (LETTERED.match(text) or several_letters(text, lettered(options))):
+            return text  # "B. some text", or "AD"
+    return LETTERS[places[0]] if len(places) == 1 and 0 <= places[0] < len(options) else None
 
 
 def several_letters(answer: str, question: str) -> str | None:

@@ -70,6 +70,12 @@ class Environment:
         )
         self.scorer.submit(sample.id, attempt, list(group.samples))
 
+    @property
+    def deciding_columns(self) -> set[str]:
+        """Those that a reward, a tool or the environment asks for by name."""
+        of_rewards = (function.columns_needed for functions in self.scorer.functions.values() for function in functions)
+        return set().union(*of_rewards, *(tool.ours for tool in (self.turns.tools.values() if self.turns else ())))
+
     def reward_names(self, source: str) -> list[str]:
         return [function.name for function in self.scorer.functions[source]]
 

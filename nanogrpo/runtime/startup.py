@@ -20,6 +20,7 @@ from nanogrpo.checkpoint import Commits, weight_checksums
 from nanogrpo.config import MOST_SAMPLES, Config
 from nanogrpo.coordinator import Coordinator
 from nanogrpo.data.chat import end_of_turn
+from nanogrpo.data.held_out import hold_out
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data
@@ -181,6 +182,7 @@ class Startup:
             say("tokenizer: the class that its config names would garble text, so tokenizer.json is used as it is")
         data = load_data(config, self.tokenizer, environment.schemas)
         environment.start(data)
+        hold_out(data, config, environment.deciding_columns)
         say(data.describe())
         for source in data.evaluations or ([] if self.plan.trainers else data.train):
             if config.given_pass_reward is None and len(environment.reward_names(source)) > 1:

@@ -43,8 +43,11 @@ def byte_tokenizer(template=TEMPLATE):
 TOKENIZER = byte_tokenizer()
 
 
-def load(*sources, tokenizer=TOKENIZER, **flags):
-    return load_data(Config(data=tuple(map(str, sources)), **flags), tokenizer)
+def load(*sources, tokenizer=TOKENIZER, deciding_columns=(), **flags):
+    config = Config(data=tuple(map(str, sources)), **flags)
+    data = load_data(config, tokenizer)
+    hold_out(data, config, deciding_columns)
+    return data
 
 
 def prompts_of(*sources, **flags):
