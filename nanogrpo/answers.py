@@ -43,7 +43,8 @@ AFTER_A_WHOLE = re.compile(
     )""",
     re.VERBOSE,
 )
-FACTORIAL = re.compile(r"!\s*(\$|\\[])])")
+# Before anything else, a "!" is no end of a sentence.
+FACTORIAL = re.compile(r"!(?!\s*(\Z|[A-Z]|[^\W\d_]{2}|</|\*\*|[!☀-➿\U0001F300-\U0001FAFF]))")
 # The words with which a sentence takes back the value beside them.
 DENIED = re.compile(r"(?i)(\b(not|but|than|except)|[\d}] *,? *or|n't( be)?) *\Z")
 HEDGED = re.compile(r"(?i)[ },]*or\b")

@@ -103,10 +103,8 @@ def _asks_the_same(one: Question, other: Question) -> bool:
     has_answers = one.problem.answer and other.problem.answer
     for first, second in (one, other), (other, one):
         size = sum(map(len, first.own))
-        unshared = [sentence for sentence in first.own if sentence not in second.text]
-        shared = size - sum(map(len, unshared))
-        could_be_wrapping = has_answers and shared >= size / 2 and not any(re.search(r"\d", one) for one in unshared)
-        if shared >= LONG_QUESTION and (not unshared or could_be_wrapping):
+        shared = sum(len(sentence) for sentence in first.own if sentence in second.text)
+        if shared >= max(LONG_QUESTION, size / 2 if has_answers else size):
             return True
     return False
 

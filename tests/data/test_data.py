@@ -19,8 +19,10 @@ from transformers import PreTrainedTokenizerFast
 from nanogrpo.config import Config
 from nanogrpo.data import readers
 from nanogrpo.data.chat import ASK_FOR_BOX, ASK_FOR_LETTER, ASK_FOR_TAGS
+from nanogrpo.data.held_out import hold_out
 from nanogrpo.data.sources import load_data
 from nanogrpo.errors import UserError
+from nanogrpo.redaction import digest
 from nanogrpo.rewards import BUILT_IN
 
 SHARED = Path(__file__).parents[3] / "shared/data"
@@ -123,24 +125,33 @@ REAL = {
 }
 
 
+# The rows whose targets are in doubt.
+DOUBTFUL = {
+    "roll/math_deepmath_deal.jsonl": ([10], "the answer looks like an option's letter, but the prompt has no options"),
+    "numina/numinamath_tir_test.parquet": ([8], "the solution boxes several answers in different places"),
+    "roll/general_CrossThink-QA_deal.jsonl": (
+        [4, 14, 15, 18, 20, 21, 22, 28, 51, 55],
+        "the answer has one option's letter and another's text",
+    ),
+}
+
+
 @needs_shared
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_file_loads_with_no_flag_and_its_gold_answers_score_1(name):
     data = load(SHARED / name, max_prompt_tokens=10_000)  # a token is a byte here
     ((source, prompts),) = data.train.items()
     prompts = list(prompts)
-    expected = [REAL[name](row) for row in raw_rows(SHARED / name)]
+    dropped, cause = DOUBTFUL.get(name, ([], None))
+    assert re.findall(r"(\d+) dropped: (.*) \(first", data.describe()) == (
+        [(str(len(dropped)), cause)] if cause else []
+    )
+    expected = [REAL[name](row) for number, row in enumerate(raw_rows(SHARED / name)) if number not in dropped]
     assert [(p.text, p.answer) for p in prompts] == [(chat(messages), answer) for messages, answer in expected]
     assert len({prompt.id for prompt in prompts}) == len(expected)
     (reward,) = data.rewards[source]
     assert reward == ("choice" if "CrossThink" in name else "math")
     assert [p.answer for p in prompts if BUILT_IN[reward](f"So \\boxed{{{p.answer}}}.", p.answer) != 1] == []
-
-
-@needs_shared
-def test_doubtful_rows_are_reported():
-    assert "kept: the prompt shows its own answer" in load(SHARED / "numina/numinamath_tir_test.parquet").describe()
-    assert "10 kept: the answer's letter" in load(SHARED / "roll/general_CrossThink-QA_deal.jsonl").describe()
 
 
 @needs_shared
@@ -265,10 +276,13 @@ def test_a_bad_option_is_refused(tmp_path, option, message):
 
 def test_no_message_shows_a_rewards_options(tmp_path):
     path = numbered(tmp_path / "a.jsonl", 1)
-    assert "reward own.py:f,weight=2\n" in load(path, reward=("own.py:f,api_key=SECRET,weight=2",)).describe()
+    assert (
+        f"reward own.py:f,pass={digest('SECRET-1')},weight=2\n"
+        in load(path, reward=("own.py:f,pass=SECRET-1,weight=2",)).describe()
+    )
     for source in path, f"{path},weight=0", f"{path},encoding=no", "":
         with pytest.raises(UserError) as refusal:
-            load(f"{source},reward=own.py:f,api_key=SECRET")
+            load(f"{source},reward=own.py:f,pass=SECRET-1")
         assert "SECRET" not in str(refusal.value)
 
 
@@ -327,7 +341,7 @@ def test_data_sets_load_through_the_library_in_silence(tmp_path, monkeypatch, ca
     assert (data.train["saved"][0].answer, [p.answer for p in data.evaluations["held"]]) == ("073", ["0.5"])
 
 
-SOLUTION = {"role": "assistant", "content": "First \\boxed{1}.\nThen \\boxed{\\frac{1}{2}}."}
+SOLUTION = {"role": "assistant", "content": "First 1.\nThen \\boxed{\\frac{1}{2}}."}
 SHOT = [user("One?"), {"role": "assistant", "content": "1"}]
 OPTIONS = [user(f"Q?\n\nA. 3\nB. 1\n\n{ASK_FOR_LETTER}")]
 
@@ -343,7 +357,7 @@ OPTIONS = [user(f"Q?\n\nA. 3\nB. 1\n\n{ASK_FOR_LETTER}")]
             bare("Q?"),
             "1200",
         ),
-        ({"question": "Q?", "choices": ["3", "1"], "answer": 1}, OPTIONS, "B"),
+        ({"question": "Q?", "choices": ["3", "1"], "answer": 0}, OPTIONS, "A"),
         ({"question": "Q?", "options": ["3", "1"], "answer": "3"}, OPTIONS, "A"),
         ({"problem": "Q?", "answer": 0, "solution": "\\boxed{5}"}, bare("Q?"), "0"),
         ({"problem": "Q?", "answer": 1e-7}, bare("Q?"), "0.0000001"),
@@ -386,14 +400,14 @@ def test_unusable_rows_are_dropped_and_counted(tmp_path):
 
 
 def test_the_instruction_follows_the_reward(tmp_path):
-    path = write(tmp_path / "a.jsonl", [{"prompt": "Q?", "answer": "B"}])
+    path = write(tmp_path / "a.jsonl", [{"prompt": "A or B?", "answer": "B"}])
     for reward, added in [
         (OWN, ""),
         (("overlong",), ""),
         (("choice",), ASK_FOR_LETTER),
         (("math", "format"), ASK_FOR_TAGS),
     ]:
-        assert prompts_of(path, reward=reward)[0].text == chat([user(f"Q?\n\n{added}".strip())])
+        assert prompts_of(path, reward=reward)[0].text == chat([user(f"A or B?\n\n{added}".strip())])
     assert prompts_of(write(path, [{"prompt": "Q?"}]), reward=OWN)[0].answer is None
 
 
@@ -467,7 +481,7 @@ def test_names_rewards_and_evaluation_sets(tmp_path):
     data = load("addition", reward=OWN, eval_data=(f"{path},name=mine,reward=math",), eval_prompts=4)
     assert data.rewards == {"addition": OWN, "mine": ("math",)}
     assert [(prompt.source, prompt.answer) for prompt in data.evaluations["mine"]] == [("mine", n) for n in "0123"]
-    assert load("addition", eval_every=0, eval_data=("absent.jsonl",)).evaluations == {}
+    assert load("addition", eval_every=0, eval_data=(str(path),)).evaluations == {}
     with pytest.raises(UserError, match="two sources are named x"):
         load(f"{path},name=x", eval_data=(f"{path},name=x",))
 

@@ -42,7 +42,10 @@ def write_csv(path, rows, encoding="utf-8"):
     ],
 )  # fmt: skip
 def test_options_reach_the_prompt_in_any_layout(tmp_path, row, save):
-    [prompt] = prompts_of(save(tmp_path / ("a.csv" if save is write_csv else "a.jsonl"), [{"question": "Q?", **row}]))
+    rows = [{"question": "Q?", **row}]
+    if row.get("answer") in (1, "1"):  # an answer of 0 shows how the options are counted
+        rows.append(rows[0] | {"answer": 0})
+    prompt = prompts_of(save(tmp_path / ("a.csv" if save is write_csv else "a.jsonl"), rows))[0]
     assert (prompt.text, prompt.answer) == (chat([user(f"Q?\n\nA. tin\nB. neon\nC. salt\n\n{ASK_FOR_LETTER}")]), "B")
 
 
@@ -50,16 +53,57 @@ def test_options_counted_from_1_and_columns_that_only_look_like_options(tmp_path
     rows = [{"messages": [user("Q?")], "choices": ["x", "y", "z"], "answer": index} for index in (1, 3, 7)]
     data = load(write(tmp_path / "a.jsonl", rows))
     assert [prompt.answer for prompt in data.train["a"]] == ["A", "C"] and "C. z" in data.train["a"][0].text
-    assert "counted from 1" in data.describe() and "1 dropped: the answer's number" in data.describe()
+    assert "answers by index-from-1" in data.describe() and "1 dropped: the answer's number" in data.describe()
     [prompt] = prompts_of(write(tmp_path / "a.jsonl", [{"question": "1 + 1?", "a": 1, "b": 1, "c": 0, "answer": 2}]))
     assert (prompt.text, prompt.answer) == (chat(bare("1 + 1?")), "2")
+
+
+@pytest.mark.parametrize(
+    ("options", "answers", "readings"),
+    [
+        (["tin", "neon", "salt"], [1, 2], {"index-from-0": "BC", "index-from-1": "AB"}),
+        (["2", "0", "1"], [0, 1], {"text": "BC", "index-from-0": "AB"}),
+        (["B", "C", "A"], ["A", "C"], {"label": "AC", "text": "CB"}),
+    ],
+)
+def test_answers_that_can_be_read_in_two_ways_are_refused_until_one_is_named(tmp_path, options, answers, readings):
+    path = write(tmp_path / "a.jsonl", [{"question": "Q?", "options": options, "answer": one} for one in answers])
+    with pytest.raises(UserError, match=" or ".join(f",answers={kind}" for kind in readings)):
+        load(path)
+    for kind, letters in readings.items():
+        assert [prompt.answer for prompt in prompts_of(f"{path},answers={kind}")] == list(letters)
+
+
+def test_a_list_of_texts_is_refused_until_its_meaning_is_named(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"question": "Q?", "answer": ["3", "1"]}])
+    with pytest.raises(UserError, match="lists=any.*lists=whole"):
+        load(path)
+    for meaning, scores in ("any", [1, 0]), ("whole", [0, 0]):
+        [prompt] = prompts_of(f"{path},lists={meaning}")
+        assert [BUILT_IN["math"](f"\\boxed{{{given}}}", prompt.answer) for given in ("3", "['1', '3']")] == scores
+    assert BUILT_IN["math"]("\\boxed{['3', '1']}", prompt.answer) == 1
+
+
+def test_lettered_objects_and_role_labels_do_not_reach_the_prompt_as_they_are(tmp_path):
+    row = {"question": "user: Q?", "options": [{"A": "tin"}, {"B": "neon"}], "answer": "B"}
+    [prompt] = prompts_of(write(tmp_path / "a.jsonl", [row]))
+    assert prompt.text == chat([user(f"Q?\n\nA. tin\nB. neon\n\n{ASK_FOR_LETTER}")])
+
+
+def test_a_format_that_only_some_prompts_mention_is_still_asked_for(tmp_path):
+    texts = ["Q: One?\nAnswer: 1\n\nQ: Two?", "Three?"]
+    path = write(tmp_path / "a.jsonl", [{"prompt": text, "answer": 2} for text in texts])
+    assert [prompt.text for prompt in prompts_of(path)] == [chat(bare(text)) for text in texts]
 
 
 def test_an_index_is_read_alike_in_every_row_and_its_options_are_lettered(tmp_path):
     rows = [("1 + 1?", "1234", 1), ("Q?\nA. foo\nB. bar\nWhich hold?", "wxyz", 3), ("Unlabelled?", "wxyz", -1)]
     path = write_csv(tmp_path / "a.csv", [{"question": q, "choices": list(c), "answer": a} for q, c, a in rows])
-    assert [(prompt.answer, "\nD. " in prompt.text) for prompt in prompts_of(path)] == [("B", True), ("D", True)]
-    row = {"messages": [user("Is it Rome or Oslo?")], "choices": ["Rome", "Oslo"], "answer": 1}
+    assert [(prompt.answer, "\nD. " in prompt.text) for prompt in prompts_of(f"{path},answers=index-from-0")] == [
+        ("B", True),
+        ("D", True),
+    ]
+    row = {"messages": [user("Is it Rome or Oslo?")], "choices": ["Rome", "Oslo"], "answer": 2}
     [prompt] = prompts_of(write(tmp_path / "a.jsonl", [row]))
     assert prompt.answer == "B" and "B. Oslo" in prompt.text
 
@@ -68,7 +112,7 @@ def test_an_index_is_read_alike_in_every_row_and_its_options_are_lettered(tmp_pa
 def test_messages_saved_by_pandas_keep_the_solution_out(tmp_path, cell):
     data = load(write_csv(tmp_path / "a.csv", [{"messages": cell}, {"messages": str(cell)[:-9]}]))
     assert [(prompt.text, prompt.answer) for prompt in data.train["a"]] == [(chat(bare("It's Q?")), "42")]
-    assert "1 dropped: its messages are neither" in data.describe() and "1 kept: what follows" in data.describe()
+    assert "1 dropped: its messages are neither" in data.describe()
 
 
 @pytest.mark.parametrize(
@@ -94,7 +138,7 @@ def test_messages_saved_by_pandas_keep_the_solution_out(tmp_path, cell):
 )
 def test_targets(tmp_path, cell, target):
     rows = [{"problem": "Q?", "solution": value} for value in (cell, "NA", "#DIV/0!")]
-    assert [prompt.answer for prompt in prompts_of(write(tmp_path / "a.jsonl", rows))] == [target]
+    assert [prompt.answer for prompt in prompts_of(f"{write(tmp_path / 'a.jsonl', rows)},lists=any")] == [target]
 
 
 @pytest.mark.parametrize("label", [["C", "A"], "['A', 'C']", "AC", "A;C", [0, 2], ["tin", "salt"]])
@@ -106,11 +150,10 @@ def test_several_right_options_must_all_be_given(tmp_path, label):
         assert scores == [1, 1, 0, 0, 0]
 
 
-def test_targets_that_cannot_score_themselves_are_named(tmp_path):
+def test_targets_that_cannot_score_themselves_are_dropped(tmp_path):
     answers = ["7", "\\frac{1}{2}", "no solution", "14 (jars)", "\\frac{1}{2", "The train comes before the bus does"]
     text = load(write(tmp_path / "a.jsonl", [{"problem": "Q?", "answer": one} for one in answers])).describe()
-    found = re.findall(r"(\d) kept.*: the answer (\w+ not \w+).*line (\d)", text)
-    assert found == [("1", "does not score", "5"), ("1", "is not maths", "6")]
+    assert re.findall(r"(\d) dropped: the answer (\w+ not \w+).*line (\d)", text) == [("1", "does not score", "5")]
 
 
 def test_a_comma_is_a_decimal_sign_only_when_that_is_said(tmp_path):
@@ -173,10 +216,11 @@ def test_a_prompt_is_never_templated_twice(tmp_path):
     texts = [chat([user("Q?")]), [user(chat([user("Q?")]))], "<|im_start|>user\nQ?", "What is <s>?"]
     path = write(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1} for text in texts])
     data = load(path)
-    assert [prompt.text for prompt in data.train["a"]] == [texts[0], texts[0], chat(bare(texts[3]))]
-    for said in "2 kept: it has been through", "1 dropped: it has been through another", "1 kept: its text holds":
+    assert [prompt.text for prompt in data.train["a"]] == [texts[0], texts[0]]
+    for said in "2 kept: it has been through", "1 dropped: it has been through another", "1 dropped: its text holds":
         assert said in data.describe()
-    assert "2 dropped: it has been through the chat template, so" in load(path, system_prompt="Hi").describe()
+    with pytest.raises(UserError, match="2 dropped: it has been through the chat template, so"):
+        load(path, system_prompt="Hi")
 
 
 def test_other_columns_and_turns_reach_the_prompt_or_are_named(tmp_path):
@@ -193,10 +237,8 @@ def test_other_columns_and_turns_reach_the_prompt_or_are_named(tmp_path):
     data = load(tmp_path / "a.jsonl", reward=OWN, prompt_key="context+question", system_prompt="")
     assert data.train["a"][0].text == chat([user("Some facts.\n\nQ?")]) and "can: images, level" in data.describe()
     only_users = byte_tokenizer("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    assert (
-        "leaves out a turn of the role 'system'"
-        in load(tmp_path / "a.jsonl", reward=OWN, tokenizer=only_users).describe()
-    )
+    with pytest.raises(UserError, match="1 dropped: the chat template leaves out a turn of the role 'system'"):
+        load(tmp_path / "a.jsonl", reward=OWN, tokenizer=only_users)
 
 
 @pytest.mark.outside_data
@@ -208,7 +250,7 @@ def test_a_rows_tools_go_to_the_template(tmp_path):
     options = dict(tokenize=False, add_generation_prompt=True)
     wanted = [qwen.apply_chat_template([user("Q?")], tools=given, **options) for given in (tools, None, tools)]
     assert [prompt.text for prompt in prompts_of(path, reward=OWN, tokenizer=qwen)] == wanted
-    assert "2 kept: the chat template leaves out its tools" in load(path, reward=OWN).describe()
+    assert "2 dropped: the chat template leaves out its tools" in load(path, reward=OWN).describe()
 
 
 def write_parquet(path, rows):
@@ -322,5 +364,6 @@ AS_IN_VERSION_0_1 = [
 
 @pytest.mark.parametrize(("row", "fingerprint", "is_same"), AS_IN_VERSION_0_1)
 def test_a_run_of_version_0_1_resumes_unless_a_correction_changes_its_prompts(tmp_path, row, fingerprint, is_same):
-    found = difference({"data set": fingerprint}, load(write(tmp_path / "a.jsonl", [row])).identity)
+    source = str(write(tmp_path / "a.jsonl", [row])) + ",answers=index-from-0" * ("choices" in row)
+    found = difference({"data set": fingerprint}, load(source).identity)
     assert found is None if is_same else "version 0.1" in found
