@@ -9,7 +9,7 @@ import os
 import re
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 NEXT_OPTION = r",\s*([\w-]+)="  # any other comma belongs to a value
 FROM_ENVIRONMENT = "env:"
@@ -20,7 +20,8 @@ PLAINLY_HARMLESS = re.compile(
     | \#[0-9a-f]{8} | .*\*\*\*.*  # a digest, or what version 0.2 stored in place of a key""",
     re.VERBOSE,
 )
-NAME_OF_A_THING = r"[\w.~ +/-]*(:\w+(\(\))?)?"  # a file, a hub name, or a function in a file
+FUNCTION = r":\w+(\(\))?"
+NAME_OF_A_THING = rf"[\w.~ +/-]*({FUNCTION})?"  # a file, a hub name, or a function in a file
 # A source's options are nanogrpo's own, and none of them takes a key.
 SOURCE_OPTIONS = (
     *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these
@@ -44,7 +45,7 @@ def private_values(flag: str, spec: str) -> list[str]:
     if flag == "engine_args":
         return [text for text in _texts_in(json.loads(spec)) if not is_harmless(text)]
     thing, *rest = re.split(NEXT_OPTION, spec)
-    is_named = re.fullmatch(NAME_OF_A_THING, thing) or os.path.exists(thing) or os.path.exists(thing.rpartition(":")[0])
+    is_named = re.fullmatch(NAME_OF_A_THING, thing) or os.path.exists(re.sub(rf"{FUNCTION}$", "", thing))
     ours = SOURCE_OPTIONS if flag.endswith("data") else ()
     values = [value for key, value in zip(rest[::2], rest[1::2]) if key.lower().replace("-", "_") not in ours]
     return [value for value in values if not is_harmless(value)] + ([] if is_named else [thing])
@@ -84,7 +85,8 @@ def was_stored_as(spec: str, stored: str) -> bool:
 def hide(secret: str, stand_in: str) -> None:
     """From now on `redact` replaces it, and each piece that an error may quote alone, as KEY of "Bearer KEY"."""
     pieces = re.findall(r"[\w-]{6,}", f"{secret} {unquote(secret)}")
-    for text in secret, repr(secret)[1:-1], *(piece for piece in pieces if not is_harmless(piece)):
+    in_a_url = [escape(secret, errors="replace") for escape in (quote, quote_plus)]
+    for text in secret, repr(secret)[1:-1], *in_a_url, *(piece for piece in pieces if not is_harmless(piece)):
         _stand_ins[text] = stand_in
 
 

@@ -136,7 +136,8 @@ def test_a_wide_gap_stops_a_run_only_at_first_and_bad_gradients_only_in_a_row(ca
         warn_of_settings(config)
         guards = Guards(config)
         for step, (gap, skipped) in enumerate(stats, 1):
-            guards.check_step(step, {"logprob_gap": gap, "skipped_updates": skipped, "far_ratio_share": gap / 4})
+            stats = {"logprob_gap": gap, "skipped_updates": skipped, "far_ratio_share": gap / 4, "grad_norm": 1}
+            guards.check_step(step, stats, knows_sampler=not config.replay)
         return capsys.readouterr().out
 
     assert "differ by 0.60 nats" in steps(Config(), (0.1, 0), (0.6, 0))
@@ -168,13 +169,13 @@ def test_a_source_whose_rewards_never_work_stops_the_run_soon_and_one_that_fails
         guards = Guards(Config())
         for id, score in enumerate(scores, 1):
             try:
-                guards.check_score(Group(id, Prompt("", None, "", None, "a"), {id: None}), id, score)
+                guards.check_score(Group(id, Prompt("", None, "", None, "a"), {id: None}), score)
             except UserError as error:
                 assert score.error in str(error)
                 return id
 
     failed, hung = Score(None, error="it raised"), Score(None, error="longer than --reward-timeout 30")
-    assert groups_until_stop(*[failed] * 99) == 16 and groups_until_stop(*[hung] * 99) == 2
+    assert groups_until_stop(*[failed] * 99) == groups_until_stop(*[hung] * 99) == 16
     assert groups_until_stop(failed, hung, Score(0), *[failed, hung] * 99) is None
     monkeypatch.setattr("nanogrpo.output.guards.OUTAGE_SECONDS", 0)
     assert groups_until_stop(Score(0), *[hung] * 99) == 17

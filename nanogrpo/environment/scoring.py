@@ -77,7 +77,7 @@ class Attempt:
 
 
 @dataclass
-class Part:
+class RewardPart:
     """What one function made of one response. With neither a value nor an error, it does not apply."""
 
     value: float | None = None
@@ -102,7 +102,7 @@ class Scorer:
         self._timeout = config.reward_timeout
         self._post = post
         self._gathering: dict[int, dict[int, Attempt]] = defaultdict(dict)  # groups so far, by their first sample
-        self._parts: dict[int, dict[str, Part]] = defaultdict(dict)  # by sample and function
+        self._parts: dict[int, dict[str, RewardPart]] = defaultdict(dict)  # by sample and function
         self._adding = threading.Lock()
         # Each worker imports them itself, since a reward may set up a GPU or threads, which no fork survives.
         self.pool = Pool(
@@ -150,9 +150,9 @@ class Scorer:
                 self.pool.submit(Errand(call, seconds, on_reply, shares_worker=is_async, may_repeat=True))
 
     def _take_parts(self, names: list[str], attempts: dict[int, Attempt], reply: Any, seconds: float) -> None:
-        """The reply has, for each function, a Part for each attempt."""
+        """The reply has, for each function, a RewardPart for each attempt."""
         if isinstance(reply, Exception):
-            reply = [[Part(error=self._explain(reply, len(attempts)))] * len(attempts)] * len(names)
+            reply = [[RewardPart(error=self._explain(reply, len(attempts)))] * len(attempts)] * len(names)
         with self._adding:
             for index, (id, attempt) in enumerate(attempts.items()):
                 functions = self.functions[attempt.prompt.source]
@@ -171,7 +171,7 @@ class Scorer:
         return str(failure)
 
 
-def add_up(rewards: list[Signature], parts: dict[str, Part]) -> Score:
+def add_up(rewards: list[Signature], parts: dict[str, RewardPart]) -> Score:
     """The weighted sum of the functions that apply. If one fails, so does the sum: a part is never guessed."""
     values = {name: part.value for name, part in parts.items() if part.value is not None}
     total = sum(reward.weight * values.get(reward.name, 0.0) for reward in rewards)
@@ -205,7 +205,7 @@ TOOK_TEXT_FOR_MESSAGES = re.compile(r"string indices|'str' object")  # as Python
 
 
 def call_rewards(names: list[str], attempts: list[Attempt], rewards: dict[str, list[Reward]]) -> Any:
-    """Gives, for each of these functions, a Part for each attempt."""
+    """Gives, for each of these functions, a RewardPart for each attempt."""
     chosen = [reward for reward in rewards[attempts[0].prompt.source] if reward.name in names]
     return outcomes([RewardCall(reward, attempts) for reward in chosen])
 
@@ -222,7 +222,7 @@ class RewardCall(UserCall):
         super().__init__()
 
     def invoke(self) -> Any:
-        self.parts = [Part() for _ in self.attempts]
+        self.parts = [RewardPart() for _ in self.attempts]
         self.failed = False
         return self.reward.function(**self.arguments())
 
@@ -235,10 +235,10 @@ class RewardCall(UserCall):
         self.failed = True
         self.parts = self.failures(f", and given {self.form}, ".join(self.errors))
 
-    def failures(self, cause: str) -> list[Part]:
-        return [Part(error=f"{self.reward.name} raised {cause}") for _ in self.attempts]
+    def failures(self, cause: str) -> list[RewardPart]:
+        return [RewardPart(error=f"{self.reward.name} raised {cause}") for _ in self.attempts]
 
-    def outcome(self) -> list[Part]:
+    def outcome(self) -> list[RewardPart]:
         if self.failed:
             return self.parts
         is_trl = self.reward.convention is TRL
@@ -254,7 +254,7 @@ class RewardCall(UserCall):
             self.reward.has_taken.add(self.form)
         return self.parts
 
-    def read_value(self, part: Part, value: Any, attempt: Attempt) -> None:
+    def read_value(self, part: RewardPart, value: Any, attempt: Attempt) -> None:
         if isinstance(value, dict) and "score" in value:
             for key in value.keys() - {"score"}:
                 self.log(part, key, value[key])
@@ -272,7 +272,7 @@ class RewardCall(UserCall):
             advice = ". If it is a factory, put () after its name" if callable(value) else ""
             part.error = f"{self.reward.name} returned {self.shown(value)}, which is not a finite number{advice}"
 
-    def read_dense(self, part: Part, values: Any, attempt: Attempt) -> None:
+    def read_dense(self, part: RewardPart, values: Any, attempt: Attempt) -> None:
         """Each token of a turn gets the turn's number."""
         lengths = attempt.turn_lengths
         numbers = [float(one) if hasattr(one, "__float__") and not isinstance(one, str) else math.nan for one in values]
@@ -324,7 +324,7 @@ class RewardCall(UserCall):
         for part, value in zip(self.parts, values):
             part.extra[outgoing(column)] = self.storable(value)
 
-    def log(self, part: Part, name: Any, value: Any) -> None:
+    def log(self, part: RewardPart, name: Any, value: Any) -> None:
         if isinstance(value, Real | np.bool_) and math.isfinite(value):
             part.metrics[outgoing(name)] = float(value)
         else:

@@ -254,6 +254,8 @@ async def _readable(link: Connection) -> None:
 
 
 def find_function(place: str, name: str) -> Callable[..., Any]:
+    if not name.isidentifier():
+        raise UserError(f"{place}:{name} names no function. Write file.py:function, and a comma before each option.")
     is_module = all(part.isidentifier() for part in place.split(".")) and not place.endswith(".py")
     try:
         module = _import_module(place) if is_module else _import_file(Path(os.path.abspath(os.path.expanduser(place))))

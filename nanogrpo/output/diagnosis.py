@@ -22,7 +22,7 @@ COLLAPSED_ENTROPY = 0.1  # of the first step's
 LEAST_UPDATE = 2e-8
 
 
-class Window(NamedTuple):
+class MeanReward(NamedTuple):
     reward: float
     variance: float  # of that mean
     step: int  # whose weights drew its first group
@@ -42,8 +42,8 @@ class Diagnosis:
         self.lowest, self.highest = math.inf, -math.inf
         self.filling: list[float] = []  # the next window's rewards
         self.step = self.filling_since = 0
-        self.best: Window | None = None
-        self.latest: Window | None = None
+        self.best: MeanReward | None = None
+        self.latest: MeanReward | None = None
         self.steps: list[dict[str, Any]] = []
 
     @property
@@ -82,7 +82,7 @@ class Diagnosis:
             self.filling_since = self.step
         self.filling.append(reward)
         if len(self.filling) == WINDOW_GROUPS:
-            self.latest = Window(fmean(self.filling), variance(self.filling) / WINDOW_GROUPS, self.filling_since)
+            self.latest = MeanReward(fmean(self.filling), variance(self.filling) / WINDOW_GROUPS, self.filling_since)
             self.best = max(self.best or self.latest, self.latest)
             self.filling = []
 

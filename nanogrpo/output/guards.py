@@ -108,7 +108,7 @@ class Guards:
             )
 
     def check_step(self, step: int, stats: dict[str, float], knows_sampler: bool = True) -> None:
-        """A replay knows the sampler if its file says how it was sampled."""
+        """A replay knows the sampler at its first step, if its file says how it was sampled."""
         self.steps += 1
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if stats["skipped_updates"] else 0
         gap = stats["logprob_gap"]

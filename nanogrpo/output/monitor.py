@@ -194,6 +194,7 @@ class Monitor:
         step = self.scheduler.version
         groups = self.scheduler.groups
         knows_sampler = all(sample.decoding.for_training for sample in groups[0].samples.values())
+        knows_sampler &= step == 1 or not self.config.replay  # a replay may move the weights away from the file's
         if self.guards.steps:
             self.guard(self.guards.check_step, step, stats, knows_sampler)
         else:  # a first step that is wrong is not worth saving

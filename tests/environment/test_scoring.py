@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -438,6 +439,9 @@ def test_an_empty_response_does_not_turn_text_into_messages(file):
 
 
 def test_which_of_several_functions_says_what_is_right():
-    assert correctness_of(["math"]) is None and correctness_of(["accuracy", "overlong", "math"]) == "math"
-    for names in ["format", "answer_equivalent"], ["correct_format", "exact_match"], ["tag_count", "mine", "accuracy"]:
-        assert correctness_of(names) == names[-1]
+    def among(*names):
+        return correctness_of([SimpleNamespace(name=name.strip("!"), is_correctness="!" in name) for name in names])
+
+    assert among("mine") == "mine" and among("accuracy", "overlong", "math") == "math"
+    assert among("math", "passes_tests!") == "passes_tests"
+    assert among("correct_language", "passes_tests") is None and among("math", "choice") is None

@@ -6,6 +6,7 @@ import pytest
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.output import metrics, rollouts
+from nanogrpo.output.diagnosis import Diagnosis
 from nanogrpo.output.guards import Guards
 from nanogrpo.sample import Decoding, Group, Prompt, Sample, Score, ToolCall, Transcript
 
@@ -17,14 +18,16 @@ def group_of(rewards, text="Q", outcome="kept", lengths=None, calls=()):
     group = Group(0, Prompt("set:0", None, text, None, "set"), {}, outcome=outcome)
     for id, (reward, length) in enumerate(zip(rewards, lengths or [1] * len(rewards))):
         group.samples[id] = Sample(id, [], Decoding(9), np.zeros(length), finished=length < 9, reward=reward or 0)
-        group.scores[id] = Score(None, error="it raised") if reward is None else Score(reward, {"f": reward})
+        group.scores[id] = (
+            Score(None, error="it raised") if reward is None else Score(reward, {"f": reward}, None, reward)
+        )
         group.responses[id] = f"response {id}\nstep 7, prompt 'forged': kept\x1b[2J"
     group.transcripts[0] = Transcript(calls=[ToolCall("search", outcome, 0.1) for outcome in calls])
     return group
 
 
 def evaluate(*groups, unsampled=0):
-    evaluated = metrics.Evaluated(FUNCTIONS, None, {"set": unsampled})
+    evaluated = metrics.Evaluated(FUNCTIONS, {}, None, {"set": unsampled})
     for index, rewards in enumerate(groups):
         evaluated.add_group(group_of(rewards, text=str(index)))
     return {name.removeprefix("eval/set/"): value for name, value in evaluated.result().items()}
@@ -37,7 +40,7 @@ def test_a_failed_score_never_raises_a_mean(wrong):
         result = evaluate(*groups)
         assert result["eval_reward"] == result["reward/f"] == pytest.approx(0.3 + 0.7 * wrong)
         assert result["pass@1"] == pytest.approx(0.3) and result["error_share"] == pytest.approx(0.6)
-    sampled = metrics.Sampled(FUNCTIONS)
+    sampled = metrics.Sampled(Config(), FUNCTIONS, {})
     for rewards in [None, None], [1, wrong]:
         sampled.add_group(group_of(rewards, outcome="failed"))
     assert sampled.result()["sampled_reward"] == sampled.result()["reward/f"] == (1 + 3 * wrong) / 4
@@ -51,14 +54,14 @@ def test_prompts_that_were_left_out_stay_in_the_denominator_and_the_error_is_ove
 
 
 def test_repeated_rows_do_not_shrink_the_error():
-    evaluated = metrics.Evaluated(FUNCTIONS, None, {})
+    evaluated = metrics.Evaluated(FUNCTIONS, {}, None, {})
     for text, reward in [("a", 1), ("b", 0), ("c", 0)] * 32:
         evaluated.add_group(group_of([reward], text))
     assert evaluated.result()["eval/set/reward_stderr"] == pytest.approx(evaluate([1], [0], [0])["reward_stderr"])
 
 
 def test_length_and_cut_off_share_count_dropped_groups():
-    sampled = metrics.Sampled(FUNCTIONS)
+    sampled = metrics.Sampled(Config(), FUNCTIONS, {})
     sampled.add_group(group_of([0, 0], outcome="flat", lengths=[9, 9]))
     sampled.add_group(group_of([0, 1], lengths=[2, 4]))
     result = sampled.result()
@@ -70,7 +73,7 @@ def steps_until_stop(groups_by_step, **flags):
     for step, groups in enumerate(groups_by_step, 1):
         for group in groups:
             guards.check_scores(group)
-            guards.check_group(group)
+            guards.count_failures(group)
         try:
             guards.check_failures()
         except UserError as error:
@@ -88,28 +91,59 @@ def test_only_a_lasting_share_of_failures_stops_a_run():
     assert not steps_until_stop([[group_of([0, 1], calls=["error", "ok"])]] * 9)
 
 
-@pytest.mark.parametrize(
-    ("kept", "flat", "is_mastered"),
-    [(None, 1, True), (0.7, 0.7, True), (1, 0, False), (None, 0.7, False), (0, 0, False)],
-)
-def test_flat_groups_of_good_answers_are_a_task_mastered(kept, flat, is_mastered):
-    guards = Guards(Config(prompts_per_step=2))
-    if kept is not None:
-        guards.check_group(group_of([-1, kept]))
-    assert not any(guards.check_group(group_of([flat] * 2, outcome="flat")) for _ in range(99))
-    if is_mastered:
-        assert guards.check_group(group_of([flat] * 2, outcome="flat"))
-    else:
-        with pytest.raises(UserError, match="were flat"):
-            guards.check_group(group_of([flat] * 2, outcome="flat"))
+def diagnosed(groups, **flags):
+    diagnosis = Diagnosis(Config(prompts_per_step=2, **flags), lambda step: f"Go back to step {step}.")
+    for position, group in enumerate(groups):
+        for sample in group.samples.values():
+            sample.version = position // 10
+        diagnosis.add(position, group)
+        diagnosis.count_up_to(position + 1)
+    return diagnosis
 
 
-def test_answers_that_are_all_in_format_and_all_wrong_are_no_task_mastered():
-    guards, flat = Guards(Config(prompts_per_step=2)), group_of([0.2, 0.2], outcome="flat")
-    flat.scores = dict.fromkeys(flat.scores, Score(0.2, {"math": 0, "format": 1}, correctness=0))
-    guards.check_group(group_of([0, 0.2]))
-    with pytest.raises(UserError, match="were flat"):
-        assert not any(guards.check_group(flat) for _ in range(100))
+def flat(reward, length=1):
+    return group_of([reward] * 2, outcome="flat", lengths=[length] * 2)
+
+
+def test_when_nothing_is_left_the_shares_are_given_and_no_verdict():
+    assert not diagnosed([flat(1)] * 99 + [group_of([0, 1])] + [flat(1)] * 99).nothing_is_left
+    diagnosis = diagnosed([flat(1)] * 50 + [flat(0)] * 40 + [flat(0.5)] * 10)
+    assert diagnosis.nothing_is_left and "50% all right, 40% all wrong, 10% flat" in diagnosis.describe_dropped()
+
+
+def test_quick_flat_groups_do_not_count_ahead_of_a_slow_useful_one():
+    diagnosis = diagnosed([])
+    for position in range(500):
+        if position % 50:
+            diagnosis.add(position, flat(1))
+    diagnosis.count_up_to(0)
+    for position in range(0, 500, 50):
+        diagnosis.add(position, group_of([0, 1]))
+        diagnosis.count_up_to(position + 50)
+        assert not diagnosis.nothing_is_left
+
+
+def test_answers_that_are_all_in_format_and_all_wrong_are_all_wrong():
+    group = flat(0.2)
+    group.scores = dict.fromkeys(group.scores, Score(0.2, {"math": 0, "format": 1}, correctness=0))
+    findings = " ".join(diagnosed([group] * 100).findings())
+    assert "100% of the last 100 groups were all wrong" in findings and "math has been 0 for every answer" in findings
+
+
+def test_each_cause_of_not_learning_is_told_from_the_others():
+    def findings(groups=(), entropies=(1, 1), update_norm=1e-3):
+        diagnosis = diagnosed(groups)
+        for step, entropy in enumerate(entropies, 1):
+            diagnosis.add_step(step, dict(entropy=entropy, update_norm=update_norm, grad_norm=1), weights=10**6)
+        return " ".join(diagnosis.findings())
+
+    mixed = [group_of(rewards) for rewards in ([0, 1], [1, 1], [0, 0], [1, 0]) * 16]
+    assert findings(mixed) == findings(mixed + [flat(1) for _ in range(64)]) == ""
+    assert "too hard" in findings([flat(0)] * 40) and "harder prompts" in findings([flat(1)] * 40)
+    assert "100% of their answers were truncated" in findings([flat(0, length=9)] * 40)
+    assert "collapsed, from 0.5 at step 3 to 0. Lower --lr. Go back to step 3." in findings(mixed + [flat(0)] * 32)
+    assert "entropy has collapsed, from 2 to 0.1. Lower --lr. Go back to step 1." in findings((), [2, 1.5, 0.5, 0.1])
+    assert "barely moved, by about 3e-09 each in a step. Raise --lr." in findings(update_norm=3e-6)
 
 
 def test_responses_stay_text(tmp_path):

@@ -51,7 +51,7 @@ def test_rollouts_are_plain_json_and_come_back_bit_for_bit(tmp_path):
     rollouts.append(path, 1, group)
     assert set(json.loads(path.read_text().split("\n")[0])) == {
         *("step", "prompt_id", "prompt_tokens", "response_tokens", "logprobs", "reward", "reward_parts", "per_token"),
-        *("prompt", "response", "answer", "finished", "group", "version"),
+        *("prompt", "response", "answer", "finished", "group", "version", "sampling"),
     }
     [again] = rollouts.RolloutFile(str(path), SimpleNamespace(vocab_size=tiny.VOCAB), 2000).batch(0)
     for ours, theirs in zip(again.samples.values(), group.samples.values(), strict=True):

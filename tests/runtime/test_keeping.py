@@ -80,11 +80,11 @@ def test_the_manuals_branch_goes_on_with_adams_state_and_the_place_in_the_data(s
     torch.testing.assert_close(branch, mine, atol=1e-6, rtol=0)
 
 
-def test_a_task_that_is_mastered_ends_with_a_model_and_a_last_evaluation(small, models, tmp_path):
-    evaluation = "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2
+def test_a_task_that_is_always_solved_ends_with_a_model_and_a_last_evaluation(small, models, tmp_path):
+    evaluation = "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2, "--allow", "evaluation-overlap"
     output = run("train.py", *small, "--reward", f"{tmp_path}/mine.py:mastered", *evaluation)
     last = lines(tmp_path / "out/metrics.jsonl")[-1]
-    assert "is mastered" in output and "of the groups were generated and then dropped" in output
+    assert "100% all right" in output and "of the groups were generated and then dropped" in output
     assert last["eval_reward"] == 1 and last["step"] < 5 and tiny.load_model(tmp_path / "out/model")
     assert ": flat\n" in (tmp_path / "out/responses.txt").read_text()
 

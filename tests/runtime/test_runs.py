@@ -239,7 +239,7 @@ def test_a_mistake_ends_every_rank_with_one_line(models, tmp_path, flags, cause)
 @pytest.mark.parametrize(
     ("reward", "causes"),
     [
-        ("constant", ["100 groups in a row were flat", "question", "scored 0.7"]),
+        ("constant", ["100 groups in a row gave nothing to train on: 100% flat", "question", "scored 0.7"]),
         ("broken", ["no response to prompts", "the grader is down"]),
     ],
 )
@@ -250,7 +250,8 @@ def test_a_reward_that_teaches_nothing_stops_the_run(models, tmp_path, reward, c
 
 def test_a_run_that_has_nothing_left_to_learn_saves_before_it_stops(models, tmp_path):
     flags = ("--max-new-tokens", 2, "--max-staleness", 0, "--out", tmp_path)
-    assert "were flat" in refused("train.py", *task(models, reward="varied_at_first"), *flags)
+    output = run("train.py", *task(models, reward="varied_at_first"), *flags)
+    assert "100% all wrong" in output and "ended early, after step 2" in output
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
 
 
