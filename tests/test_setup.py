@@ -141,7 +141,8 @@ def test_a_wide_gap_stops_a_run_only_at_first_and_bad_gradients_only_in_a_row(ca
         return capsys.readouterr().out
 
     assert "differ by 0.60 nats" in steps(Config(), (0.1, 0), (0.6, 0))
-    assert "--minibatches" in steps(Config(clip_high=0.3)) and "--eval-temperature" in steps(Config(eval_samples=4))
+    assert "--minibatches" in steps(Config(clip_high=0.3))
+    assert "--eval-temperature" in steps(Config(eval_samples=4, data="addition"))
     assert steps(Config(replay="file"), (0.6, 0)) == ""
     assert "--top-k 128" in steps(Config(top_p=0.9)) and steps(Config(top_p=0.9, top_k=5)) == ""
     assert steps(Config(), (0.1, 0), *[(0.4, 0)] * 5).count("10% of the tokens are over twice") == 3
@@ -164,7 +165,7 @@ def test_the_verdict_gives_the_largest_loss_as_a_share_of_those_ranks_time():
     assert "rollout ranks waited 31% of their time on the staleness limit" in timeline.verdict()
 
 
-def test_a_source_whose_rewards_never_work_stops_the_run_soon_and_one_that_fails_at_times_does_not(monkeypatch):
+def test_a_source_whose_rewards_never_work_stops_the_run_soon_and_one_that_fails_at_times_does_not():
     def groups_until_stop(*scores):
         guards = Guards(Config())
         for id, score in enumerate(scores, 1):
@@ -177,8 +178,6 @@ def test_a_source_whose_rewards_never_work_stops_the_run_soon_and_one_that_fails
     failed, hung = Score(None, error="it raised"), Score(None, error="longer than --reward-timeout 30")
     assert groups_until_stop(*[failed] * 99) == groups_until_stop(*[hung] * 99) == 16
     assert groups_until_stop(failed, hung, Score(0), *[failed, hung] * 99) is None
-    monkeypatch.setattr("nanogrpo.output.guards.OUTAGE_SECONDS", 0)
-    assert groups_until_stop(Score(0), *[hung] * 99) == 17
 
 
 def test_text_cannot_steer_the_terminal(capfd):

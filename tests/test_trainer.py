@@ -169,6 +169,15 @@ def test_a_step_that_is_given_up_moves_no_weight(make):
     )
 
 
+def test_update_norm_is_that_of_the_weights_change(make, monkeypatch):
+    for sampled, tolerance in (2**15, 1e-4), (256, 0.1):
+        monkeypatch.setattr("nanogrpo.trainer.SAMPLED_WEIGHTS", sampled)
+        trainer = make(adam_eps=1e-8)
+        before = weights(trainer)
+        stats = compare.step(trainer, tiny.make_batch())
+        assert stats["update_norm"] == pytest.approx((weights(trainer) - before).norm().item(), rel=tolerance)
+
+
 def test_learning_rate_schedules():
     def rates(**settings):
         return [learning_rate(Config(lr=8, **settings), step, 6) for step in range(1, 7)]

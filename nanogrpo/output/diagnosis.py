@@ -17,6 +17,7 @@ from nanogrpo.sample import Group
 
 WINDOW_GROUPS = 32  # rewards are compared over this many prompts
 MOSTLY = 0.9  # of recent groups
+WITHIN_REACH = 0.7  # prompts are not too hard if under this share of the first groups were all wrong
 COLLAPSED_ENTROPY = 0.1  # of the first step's
 # The root mean square of a step's change of the weights. Adam makes it about a quarter of the learning rate.
 LEAST_UPDATE = 2e-8
@@ -37,6 +38,7 @@ class Diagnosis:
         self.early: list[tuple[int, Group | float]] = []  # a heap of those that were scored ahead of their turn
         self.dropped_in_a_row = 0
         self.recent: deque[tuple[str, float]] = deque(maxlen=self.limit)  # each group's kind and cut-off share
+        self.first_kinds: list[str] = []
         self.last_dropped: Group | None = None
         self.parts: dict[str, set[float]] = {}  # up to two values of each reward that is one of several
         self.lowest, self.highest = math.inf, -math.inf
@@ -73,6 +75,8 @@ class Diagnosis:
                 if len(self.parts.setdefault(name, set())) < 2:
                     self.parts[name].add(value)
         self.recent.append((kind_of(group, self.config), fmean(not sample.finished for sample in samples)))
+        if len(self.first_kinds) < WINDOW_GROUPS:
+            self.first_kinds.append(self.recent[-1][0])
         self.dropped_in_a_row = 0 if group.outcome == "kept" else self.dropped_in_a_row + 1
         if group.outcome != "kept":
             self.last_dropped = group
@@ -102,7 +106,8 @@ class Diagnosis:
         best, latest = self.best, self.latest
         if best and latest:
             fall = best.reward - latest.reward
-            if fall > (best.reward - self.lowest) / 2 and fall > 5 * math.sqrt(best.variance + latest.variance):
+            is_certain = fall > 5 * math.sqrt(best.variance + latest.variance) or self._has_become_all_wrong()
+            if fall > (best.reward - self.lowest) / 2 and is_certain:
                 found = f"the reward has collapsed, from {best.reward:.3g} at step {best.step} to {latest.reward:.3g}."
                 return f"{found} Lower --lr. {self.checkpoint_before(best.step)}"
         entropies = [one["entropy"] for one in self.steps]
@@ -111,6 +116,10 @@ class Diagnosis:
             found = f"the entropy has collapsed, from {entropies[0]:.2g} to {entropies[-1]:.2g}."
             return f"{found} Lower --lr. {self.checkpoint_before(last_sound['step'] - 1)}"
         return None
+
+    def _has_become_all_wrong(self) -> bool:
+        now = fmean(kind == "all wrong" for kind, _ in self.recent)
+        return now >= MOSTLY and fmean(kind == "all wrong" for kind in self.first_kinds) < WITHIN_REACH
 
     def _too_easy_or_hard(self) -> str | None:
         if len(self.recent) < WINDOW_GROUPS:
@@ -124,6 +133,8 @@ class Diagnosis:
             return f"{found}. Read responses.txt, and if they are, bring harder prompts."
         if cut_off > 0.5:
             return f"{found}, and {cut_off:.0%} of their answers were truncated. Raise --max-new-tokens."
+        if self._has_become_all_wrong():
+            return None  # that is a collapse
         return f"{found}. The prompts are too hard, or the reward cannot read the answers: see responses.txt."
 
     def _barely_moved(self) -> str | None:

@@ -142,6 +142,8 @@ def test_each_cause_of_not_learning_is_told_from_the_others():
     assert "too hard" in findings([flat(0)] * 40) and "harder prompts" in findings([flat(1)] * 40)
     assert "100% of their answers were truncated" in findings([flat(0, length=9)] * 40)
     assert "collapsed, from 0.5 at step 3 to 0. Lower --lr. Go back to step 3." in findings(mixed + [flat(0)] * 32)
+    weak = [group_of(rewards) for rewards in ([0, 0, 0, 1], [0] * 4) * 16]
+    assert "collapsed" in (found := findings(weak + [flat(0)] * 100)) and "too hard" not in found
     assert "entropy has collapsed, from 2 to 0.1. Lower --lr. Go back to step 1." in findings((), [2, 1.5, 0.5, 0.1])
     assert "barely moved, by about 3e-09 each in a step. Raise --lr." in findings(update_norm=3e-6)
 
