@@ -22,7 +22,8 @@ import psutil
 from nanogrpo.config import Config
 from nanogrpo.data.readers import MAX_ROW_CHARS
 from nanogrpo.data.sources import load_data
-from nanogrpo.environment.scoring import Attempt, Scorer
+from nanogrpo.environment.reward_calls import Attempt
+from nanogrpo.environment.scoring import Scorer
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 
@@ -103,7 +104,7 @@ def scoring() -> None:
         cpu = time.process_time()
         for key, (response, answer) in enumerate(pairs):
             prompt = Prompt("0", tokens[:200], "?" * 600, answer, "bench")
-            scorer.submit(key, Attempt(prompt, response, tokens, np.ones(len(tokens), bool), True, 8192), [key])
+            scorer.submit(key, Attempt(prompt, response, tokens, len(tokens), True, 8192), [key])
         results = [scores.get() for _ in pairs]
         return time.perf_counter() - start, time.process_time() - cpu, results
 

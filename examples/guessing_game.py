@@ -16,9 +16,9 @@ def guess_in(turn: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def host(last_turn: str, answer: str, state: dict[str, Any]) -> str | None:
+def host(last_turn: str, finished: bool, answer: str, state: dict[str, Any]) -> str | None:
     guess = guess_in(last_turn)
-    if guess is None:
+    if guess is None or not finished:
         return "Say a number."
     if guess == int(answer):
         state["won"] = True

@@ -90,13 +90,19 @@ class Tooling:
     """Answers of several turns: functions that the model may call, and an environment that replies to it."""
 
     env: str | None = None
-    """A function, as file.py:function, that gives the user's next message after a turn, or None to end."""
+    """As file.py:name, a class with an instance for each episode, or a function that gives the user's next message."""
+    episode: str | None = None
+    """A function, as file.py:function, that is given the model, chats with it, and returns a reward."""
     tools: tuple[str, ...] = ()
     """Typed functions with docstrings, each as file.py:function or module:function."""
     max_turns: int = 8
     """Turns of an answer that get a reply; the next one ends it."""
     tool_workers: int = 64
-    """Calls of tools and of --env that run at once, each in a process of its own."""
+    """Calls of tools and of --env that run at once."""
+    episode_workers: int | None = None
+    """Processes that hold episodes; unset, one for every two cores, and at most 8."""
+    max_episodes: int | None = None
+    """Episodes that are open at once; unset, all that are under way."""
     tool_timeout: float = 30.0
     """Seconds that a call may take."""
     tool_output_chars: int = 4000
@@ -314,7 +320,8 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.env)
+        in_a_source = re.search(r"(?i),\s*(env|tools|episode)=", " ".join(self.data + self.eval_data))
+        return bool(self.tools or self.env or self.episode or in_a_source)
 
     @property
     def longest_response(self) -> int:
@@ -394,11 +401,11 @@ POSITIVE = """
     eval_top_p eval_max_new_tokens engine_tp tp cp ep tokens_per_gpu keep_checkpoints profile_step stall_timeout
     network_gbps trust_region
     reward_concurrency expect_tokens expect_trained_tokens
-    lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars
+    lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars episode_workers max_episodes
 """.split()
 LIMITS = {
-    **dict.fromkeys(["gpus", "reward_workers", "tool_workers"], 1024),
-    **dict.fromkeys(["group_size", "eval_samples", "reward_concurrency"], 2**14),
+    **dict.fromkeys(["gpus", "reward_workers", "episode_workers"], 1024),
+    **dict.fromkeys(["group_size", "eval_samples", "reward_concurrency", "tool_workers"], 2**14),
     **dict.fromkeys(["prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_max_new_tokens"], 2**24),
     **dict.fromkeys(["tokens_per_gpu", "top_k", "eval_top_k"], 2**24),
     **dict.fromkeys(["reward_timeout", "tool_timeout", "stall_timeout"], 10**9),

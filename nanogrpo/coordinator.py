@@ -8,13 +8,18 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import Commits
+from nanogrpo.data.chat import opened_thinking
 from nanogrpo.engine_check import EngineCheck
-from nanogrpo.errors import UserError
+from nanogrpo.environment.episodes import Ending, Episodes
+from nanogrpo.environment.reward_calls import TrainerState, attempt_of
+from nanogrpo.environment.scoring import Scorer
+from nanogrpo.output.monitor import Monitor
 from nanogrpo.packing import split
 from nanogrpo.queues import (
     Abandoned,
@@ -29,57 +34,23 @@ from nanogrpo.queues import (
     Training,
     in_pieces,
 )
-from nanogrpo.sample import Group, Sample, Score
+from nanogrpo.runtime.supervisor import Supervisor
+from nanogrpo.sample import Sample, Score
 from nanogrpo.scheduler import Scheduler
-
-
-class EnvironmentPart(Protocol):
-    """Users' code (environment/). It answers later, by an event."""
-
-    def take_turn(self, sample: Sample, group: Group) -> bool:
-        """Whether it replies to the turn that has ended. The event is then the Sample, with that reply."""
-
-    def score(self, sample: Sample, group: Group, step: int, last_step: int, cursor: int) -> None:
-        """The event is a Score."""
-
-
-class MonitorPart(Protocol):
-    """Logs and guards (output/)."""
-
-    gave_up: UserError | None
-    nothing_is_left: bool
-    micro_batches: tuple[int, int]
-
-    def say(self, text: str) -> None: ...
-    def entered(self, rank: int, phase: str, at: float) -> None: ...
-    def generated(self, report: Progress, kv_tokens: int) -> None: ...
-    def scored(self, group: Group, score: Score) -> None: ...
-    def trained(self, stats: dict[str, float] | None, at: float) -> dict[str, Any]: ...
-    def checked(self, gaps: dict[int, float]) -> None: ...
-    def after_logs(self, commit: Callable[[], None]) -> None: ...
-    def watch(self, any_rank_waits: bool) -> None: ...
-
-
-class SupervisorPart(Protocol):
-    """The queues, and a watch for ranks that die or stall (runtime/supervisor.py)."""
-
-    phases: list[str]
-
-    def all_done(self) -> bool: ...
-    def receive(self) -> list[tuple[int, float, Any]]: ...
-    def send(self, rank: int, message: Any) -> None: ...
-    def stop(self) -> None: ...
 
 
 @dataclass
 class Coordinator:
     scheduler: Scheduler
     engine_check: EngineCheck
-    environment: EnvironmentPart
-    monitor: MonitorPart
-    supervisor: SupervisorPart
+    monitor: Monitor
+    supervisor: Supervisor
     commits: Commits
     architecture: PreTrainedConfig
+    scorer: Scorer  # a replay has none of these three
+    episodes: Episodes  # nor has a run of single turns this one
+    text_of: Callable[[Sample], str]
+    epoch_size: int
     signal_number: int = 0  # of the signal that stopped the job
 
     def run(self) -> None:
@@ -94,6 +65,8 @@ class Coordinator:
             commands = self.engine_check.take_commands() if self.engine_check.is_open else self.scheduler.decide()
             for rank, command in commands:
                 self.supervisor.send(rank, command)
+            while self.scheduler.to_play:
+                self.episodes.play(self.scheduler.to_play.pop(0), self.trainer_state())
             if any(isinstance(command, Train) for _, command in commands):
                 self.send_batch()
             self.monitor.watch(any_rank_waits="waiting" in self.supervisor.phases)
@@ -107,7 +80,7 @@ class Coordinator:
                 self.supervisor.send(rank, piece)
 
     def handle(self, key: int, at: float, event: Any) -> None:
-        """`key` is the rank that sent the event, or the sample that the environment's event is for."""
+        """`key` is the rank that sent the event, or the sample that a Score is for."""
         scheduler = self.scheduler
         match event:
             case Progress():
@@ -115,14 +88,14 @@ class Coordinator:
                 scheduler.progress(key, event)
                 self.monitor.generated(event, scheduler.engines[key].kv_tokens)
                 for sample in event.finished:
-                    if self.environment.take_turn(sample, scheduler.unscored[sample.id]):
-                        scheduler.pause(sample.id, key)
-                    else:
+                    if sample.episode is None:
                         self.score(sample)
+                    else:
+                        self.episodes.answer(sample)
             case Sample():
-                scheduler.resume(event)
-                if not event.tokens_left:
-                    self.score(event)
+                scheduler.request([event])
+            case Ending():
+                self.score_episode(event)
             case Score():
                 self.take_score(key, event)
             case Training(done, total):
@@ -145,16 +118,40 @@ class Coordinator:
                 self.signal_number = number
             case Note(text):
                 self.monitor.say(text)
+            case Warning():
+                self.monitor.guards.warn(*event.args)
             case Exception():
                 raise event
 
     def score(self, sample: Sample) -> None:
+        group = self.scheduler.unscored[sample.id]
+        group.responses[sample.id] = self.text_of(sample)
+        prefill = self.scheduler.config.prefill
+        response = opened_thinking(group.prompt.text.removesuffix(prefill)) + prefill + group.responses[sample.id]
+        attempt = attempt_of(group.prompt, sample, response, trainer_state=self.trainer_state())
+        self.scorer.submit(sample.id, attempt, list(group.samples))
+
+    def score_episode(self, ending: Ending) -> None:
+        sample, transcript, parts, warnings = ending
+        self.scheduler.ended(sample)
+        group = self.scheduler.unscored[sample.id]
+        group.transcripts[sample.id] = transcript
+        group.responses[sample.id] = response = transcript.response()
+        attempt = attempt_of(group.prompt, sample, response, trainer_state=self.trainer_state(), transcript=transcript)
+        self.scorer.submit(sample.id, attempt, list(group.samples), parts)
+        for warning in warnings:
+            self.monitor.guards.warn(*warning.args)
+
+    def trainer_state(self) -> TrainerState:
         scheduler = self.scheduler
-        group = scheduler.unscored[sample.id]
-        self.environment.score(sample, group, scheduler.version, scheduler.expected_last_step, scheduler.cursor)
+        epoch = scheduler.cursor / (self.epoch_size or 1)
+        return TrainerState(scheduler.version, scheduler.expected_last_step, epoch, scheduler.config.epochs or 0)
 
     def take_score(self, id: int, score: Score) -> None:
         group = self.scheduler.unscored[id]
-        group.samples[id].per_token = group.samples[id].per_token | score.per_token
+        sequences = group.samples[id].sequences
+        for name, values in score.per_token.items():
+            for one, own in zip(sequences, np.split(values, np.cumsum([one.drawn_length for one in sequences]))):
+                one.per_token[name] = own
         self.scheduler.scored(id, score)
         self.monitor.scored(group, score)

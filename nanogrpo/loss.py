@@ -50,11 +50,11 @@ def group_advantages(rewards: NDArray, lengths: NDArray, config: Config) -> NDAr
 
 
 def advantages(groups: list[list[Sample]], config: Config) -> NDArray:
-    """One for each sample of a batch."""
+    """One for each sample of a batch. An episode is one sample here, however many sequences it has."""
     by_group = []
     for group in groups:
         rewards = limited([sample.reward for sample in group], config)
-        lengths = np.array([sample.drawn_length for sample in group])
+        lengths = np.array([sum(one.drawn_length for one in sample.sequences) for sample in group])
         by_group.append(group_advantages(rewards, lengths, config))
     result = np.concatenate(by_group)
     if config.whiten_advantages and result.any():  # their mean is 0 already

@@ -30,9 +30,10 @@ SHARING_OVERHEAD = 1.25  # an allowance for the second attention call of a share
 
 def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> list[ReplicaBatch]:
     """For each data-parallel replica."""
-    samples = _with_the_same_names(list(chain(*batch.groups)))
+    episodes = [sample.sequences for sample in chain(*batch.groups)]
+    samples = _with_the_same_names(list(chain(*episodes)))
     lengths = np.array([sample.drawn_length for sample in samples])
-    advantages = loss.advantages(batch.groups, config)
+    advantages = np.repeat(loss.advantages(batch.groups, config), list(map(len, episodes)))
     counted = np.array([loss.counts(sample, config) for sample in samples])
     # Samples that probably have no gradient are packed apart, so that their backward can be left out.
     learns = counted & ((advantages != 0) | bool(config.kl_coef or config.entropy_coef or config.teacher))

@@ -24,16 +24,16 @@ FUNCTION = r":\w+(\(\))?"
 NAME_OF_A_THING = rf"[\w.~ +/-]*({FUNCTION})?"  # a file, a hub name, or a function in a file
 # A source's options are nanogrpo's own, and none of them takes a key.
 SOURCE_OPTIONS = (
-    *("weight", "reward", "reward_weight", "name"),  # a built-in task takes only these
+    *("weight", "reward", "reward_weight", "name", "env", "tools", "episode"),  # a built-in task takes only these
     *("split", "subset", "prompt_key", "answer_key", "encoding", "decimal", "answers", "lists"),
 )
-FLAGS_WITH_OPTIONS = ("data", "eval_data", "reward", "tools", "env", "engine_args")
+FLAGS_WITH_OPTIONS = ("data", "eval_data", "reward", "tools", "env", "episode", "engine_args")
 
 _stand_ins: dict[str, str] = {}  # by each text that this process must not give out
 
 
-def digest(text: str) -> str:
-    return "#" + hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
+def digest(text: str, length: int = 8) -> str:
+    return "#" + hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
 
 
 def is_harmless(text: str) -> bool:

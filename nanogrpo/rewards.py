@@ -70,6 +70,13 @@ def countdown_reward(response: str, answer: str, numbers: Sequence[int]) -> floa
     return float(holds and any(sorted(map(int, re.findall("[0-9]+", side))) == sorted(numbers) for side in sides))
 
 
+def episode_reward(episode_reward: float | None) -> float:
+    """What --episode returned, or what the steps or get_reward() of an --env class gave."""
+    if episode_reward is None:
+        raise ValueError("the episode gave no reward of its own. Return one, or name a --reward")
+    return episode_reward
+
+
 def no_reward(response: str) -> float:
     """For a run that learns from its --teacher alone."""
     return 0.0
@@ -82,6 +89,7 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "overlong": overlong_penalty,
     "addition": addition_reward,
     "countdown": countdown_reward,
+    "episode": episode_reward,
     "none": no_reward,
 }
 CORRECTNESS = ("math", "choice", "addition", "countdown")  # these compare with the row's answer

@@ -1,7 +1,7 @@
 """The records that the rollout side and the training side share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,13 @@ class Sample:
     reward_parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
     # Each has a row for every token that the model drew. They reach loss.py under their names.
     per_token: dict[str, NDArray] = field(default_factory=dict)
+    earlier: tuple["Sample", ...] = ()  # if an episode has several sequences, this is the last and those are the others
+    episode: int | None = None  # set if this is a request for one turn of that episode
+
+    @property
+    def sequences(self) -> list["Sample"]:
+        """All of them share the episode's reward."""
+        return [*(replace(one, reward=self.reward, reward_parts=self.reward_parts) for one in self.earlier), self]
 
     def __len__(self) -> int:
         return len(self.prompt_tokens) + len(self.response_tokens)
@@ -102,15 +109,56 @@ class ToolCall(NamedTuple):
     seconds: float
 
 
+class Turn(NamedTuple):
+    sequence: int  # counted from 0 within the episode
+    length: int  # in drawn tokens
+    text: str  # as the model wrote it
+
+
+class Conversation(NamedTuple):
+    """One sequence of an episode, as text."""
+
+    prompt: list[dict[str, Any]]
+    messages: list[dict[str, Any]]  # the model's, and the replies to them
+    prompt_text: str
+    text: str  # of the response with its replies, and with no special token
+
+
 @dataclass
 class Transcript:
-    """With --tools or --env, a response as turns."""
+    """What happened in an episode."""
 
-    messages: list[dict[str, Any]] = field(default_factory=list)  # the model's, and the replies to them
-    last_turn: str = ""  # the model's own, as it wrote it
+    conversations: list[Conversation] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)  # in the order of time
     calls: list[ToolCall] = field(default_factory=list)
-    state: bytes = b""  # what tools and environment keep for this sample, pickled
-    error: str | None = None  # the environment's
+    score: Score | None = None  # if it has failed, or has given its own reward; the rewards are then not called
+
+    @property
+    def last(self) -> Conversation:
+        return self.conversations[self.turns[-1].sequence]
+
+    def response(self, sequence: int | None = None) -> str:
+        """What the model wrote, in one sequence or in all."""
+        return "\n".join(turn.text for turn in self.turns if sequence in (None, turn.sequence))
+
+
+class Setup(NamedTuple):
+    """--tools, --env and --episode, or a source's options of those names."""
+
+    tools: tuple[str, ...] = ()
+    env: str | None = None
+    episode: str | None = None
+
+
+class Program(NamedTuple):
+    """What the workers' owner, which imports none of a user's code, knows of a setup."""
+
+    schemas: list[dict[str, Any]]  # of its tools
+    parameters: dict[str, dict[str, bool]]  # by function, the columns that it asks for, and whether it needs each
+    has_instance: bool = False  # its environment is a class
+    may_open: bool = False  # it can give the first message, so rows need no prompt
+    has_reward: bool = False
+    description: str = ""
 
 
 @dataclass(eq=False)
@@ -124,6 +172,10 @@ class Group:
     scores: dict[int, Score] = field(default_factory=dict)
     outcome: str | None = None  # once scored: "kept", "flat", "out_of_band" or "failed"
     transcripts: dict[int, Transcript] = field(default_factory=dict)
+
+    @property
+    def sequences(self) -> list[Sample]:
+        return [one for sample in self.samples.values() for one in sample.sequences]
 
     @property
     def rewards(self) -> list[float]:
@@ -173,3 +225,8 @@ class ReplicaBatch:
     @property
     def size(self) -> int:
         return sum(minibatch.size for minibatch in self.minibatches)
+
+
+def age_order(id: int) -> tuple[bool, int]:
+    """Sorts samples for service: an evaluation's, whose ids are negative, and then the oldest."""
+    return id >= 0, abs(id)

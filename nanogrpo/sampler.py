@@ -68,10 +68,9 @@ class StopStrings:
 
     def end(self, sample: Sample, tokens: list[int], new: int) -> int | None:
         """`tokens` follow the sample's. If one of the last `new` completes a string, how many are left up to it."""
-        turn_start = sample.inserted[-1][1] if sample.inserted else 0
         for kept in range(len(tokens) - new + 1, len(tokens) + 1):
             if self.may_complete(tokens[kept - 1]):
-                earlier = sample.response_tokens[turn_start:][-self.reach :].tolist()
+                earlier = sample.response_tokens[-self.reach :].tolist()
                 text = self.decode((earlier + tokens[max(0, kept - self.reach) : kept])[-self.reach :])
                 if any(string in text for string in self.strings):
                     return kept

@@ -3,22 +3,24 @@
 1. No token more than --max-staleness weight versions old is trained on.
 2. Nothing is dropped for being slow, which would bias training against long answers.
 3. Each prompt is trained on, or dropped for its rewards, exactly once per epoch.
-4. A sample that a lender hands back, or that calls a tool, keeps its tokens, and continues on any engine.
+4. A sample that a lender hands back keeps its tokens, and continues on any engine.
 5. An evaluation sees a single weight version.
+
+An episode is a sample that asks for its turns one by one. It holds its place in its group until it has ended.
 
 Tell it what happened (`progress`, `scored`, `trained`), then ask what to do (`decide`).
 """
 
+import heapq
 import math
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from nanogrpo.config import Config
 from nanogrpo.queues import Command, Generate, Load, Progress, Stop, Train, Wake
-from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
+from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score, age_order
 
 if TYPE_CHECKING:  # it imports torch
     from nanogrpo.layout import Plan
@@ -47,16 +49,18 @@ class Scheduler:
         evaluation: Iterable[Prompt] = (),
         step: int = 0,
         cursor: int = 0,
+        episodic: Collection[str] = (),
     ) -> None:
         """The stream of prompts stops at position `end`, and has None where one is held out.
 
-        A resumed run passes its `step` and `cursor`.
+        A resumed run passes its `step` and `cursor`. The prompts of the `episodic` sources start episodes.
         """
         self.config = config
         self.plan = plan
         self.prompt_at = prompt_at
         self.last_step = last_step
         self.end = end
+        self.episodic = episodic
         self.evaluation = list(evaluation)
         self.batch_size = config.prompts_per_step
         self.engines: dict[int, EngineState] = {}  # by their first rank
@@ -73,13 +77,12 @@ class Scheduler:
         self.batch = Batch(step, last_step, [])  # the last one taken
         self.groups: list[Group] = []  # its prompts and scores too
         self.unscored: dict[int, Group] = {}  # by sample id
-        self.with_tools: dict[int, int] = {}  # sample id: the engine that drew its last turn
+        self.requests: dict[int, Sample] = {}  # that wait for an engine or are at one, by id
+        self.to_play: list[Group] = []  # whose episodes the coordinator has yet to start
+        self.episodes: dict[int, int | None] = {}  # under way, each with the engine that may have its prefix cached
         self.open_evaluation = 0  # groups still to be scored
-        # Work that no engine holds, in the order served. Each entry starts on one engine.
-        self.to_evaluate: deque[list[Sample]] = deque()
-        self.handed_back: deque[list[Sample]] = deque()
-        self.new: deque[list[Sample]] = deque()
-        self.waiting = 0  # samples in those three
+        self.queue: list[tuple[tuple[bool, int], int, list[Sample]]] = []  # a heap; each entry starts on one engine
+        self.waiting = 0  # samples in it
         self.mean_length = config.max_new_tokens / 2  # of recent responses
         self.training = plan.trainers > 0  # the trainers are busy; at first, with starting
         self.stopping = self.stopped = False
@@ -89,31 +92,29 @@ class Scheduler:
         engine = self.engines[rank]
         for sample in report.finished + report.handed_back:
             engine.load -= engine.held.pop(sample.id)
-            self.unscored[sample.id].samples[sample.id] = sample
+            del self.requests[sample.id]
+            if sample.episode is None:
+                self.unscored[sample.id].samples[sample.id] = sample
         for sample in report.finished:
             self.mean_length += (len(sample.response_tokens) - self.mean_length) / 64
-        if report.handed_back:
-            self.go_on(report.handed_back)
+        for sample in report.handed_back:
+            self.request([sample])
         if report.contexts is not None:
             for id, context in report.contexts.items():
-                engine.held[id] = max(int(self.plan.cached(context)), self.kv_cost(self.unscored[id].samples[id]))
+                engine.held[id] = max(int(self.plan.cached(context)), self.kv_cost(self.requests[id]))
             engine.load = sum(engine.held.values())
 
-    def pause(self, id: int, rank: int) -> None:
-        """A sample that the engine has finished is calling tools. No engine holds it meanwhile."""
-        self.with_tools[id] = rank
+    def request(self, samples: list[Sample]) -> None:
+        """Queue a new group, a sample that was handed back, or a turn that an episode asks for."""
+        first = samples[0]
+        heapq.heappush(self.queue, (age_order(first.id if first.episode is None else first.episode), first.id, samples))
+        self.requests |= {sample.id: sample for sample in samples}
+        self.waiting += len(samples)
 
-    def resume(self, sample: Sample) -> None:
-        """It has their results. If it can, it goes on where its prefix is cached."""
-        engine = self.engines[self.with_tools.pop(sample.id)]
+    def ended(self, sample: Sample) -> None:
+        """An episode has all of its turns, and waits for its score."""
+        del self.episodes[sample.id]
         self.unscored[sample.id].samples[sample.id] = sample
-        if not sample.tokens_left:
-            return
-        if engine.awake and not self.stopping and self.has_room(engine, [sample], self.plan.engine_max_samples):
-            self.give(engine, [sample])
-            self.outbox.append((engine.rank, Generate([sample])))
-        else:
-            self.go_on([sample])
 
     def scored(self, id: int, score: Score) -> Group | None:
         """Returns the sample's group if that is now complete."""
@@ -129,12 +130,6 @@ class Scheduler:
         elif group.outcome != "kept":
             del self.live[group.position]
         return group
-
-    def go_on(self, samples: list[Sample]) -> None:
-        """Queue samples that have begun, oldest first."""
-        self.waiting += len(samples)
-        entries = [*self.handed_back, *([sample] for sample in samples)]
-        self.handed_back = deque(sorted(entries, key=lambda entry: entry[0].id))
 
     def judge(self, group: Group) -> str:
         from nanogrpo.selection import outcome_of  # only now, since it imports torch
@@ -233,7 +228,7 @@ class Scheduler:
             position = self.next_position
             ids = range(position * config.group_size, (position + 1) * config.group_size)
             if prompt := self.prompt_at(position):
-                self.live[position] = self.open_group(position, prompt, ids, decoding, self.new)
+                self.live[position] = self.open_group(position, prompt, ids, decoding)
             self.next_position += 1
 
     def evaluate(self) -> None:
@@ -248,15 +243,16 @@ class Scheduler:
         for_replay = not self.plan.trainers  # as rollout.py's samples may be
         decoding = Decoding(length, config.eval_temperature, config.eval_top_p, config.eval_top_k, for_replay)
         for index, prompt in enumerate(self.evaluation):
-            self.open_group(None, prompt, range(-(index + 1) * count, -index * count), decoding, self.to_evaluate)
+            self.open_group(None, prompt, range(-(index + 1) * count, -index * count), decoding)
 
-    def open_group(
-        self, position: int | None, prompt: Prompt, ids: range, decoding: Decoding, queue: deque[list[Sample]]
-    ) -> Group:
+    def open_group(self, position: int | None, prompt: Prompt, ids: range, decoding: Decoding) -> Group:
         group = Group(position, prompt, {id: Sample(id, prompt.tokens, decoding) for id in ids})
         self.unscored |= dict.fromkeys(ids, group)
-        queue.append(list(group.samples.values()))
-        self.waiting += len(ids)
+        if prompt.source in self.episodic:
+            self.episodes |= dict.fromkeys(ids)
+            self.to_play.append(group)
+        else:
+            self.request(list(group.samples.values()))
         return group
 
     def take_batch(self) -> None:
@@ -286,17 +282,25 @@ class Scheduler:
         # No share is kept for lenders that train, or the oldest answers would stand still until they are back.
         share = min(outstanding / max(len(engines), 1), self.plan.engine_max_samples)
         given: dict[int, list[Sample]] = {}
-        for queue in (self.to_evaluate, self.handed_back, self.new):
-            while queue and engines:
-                engine = min(engines, key=lambda engine: len(engine.held))
-                if not self.has_room(engine, queue[0], share):
-                    engines.remove(engine)
-                    continue
-                samples = queue.popleft()
-                self.waiting -= len(samples)
-                self.give(engine, samples)
-                given.setdefault(engine.rank, []).extend(samples)
+        while self.queue and engines:
+            samples = self.queue[0][-1]
+            preferred = self.engine_with_prefix(samples[0])
+            engine = preferred or min(engines, key=lambda engine: len(engine.held))
+            if not preferred and not self.has_room(engine, samples, share):
+                engines.remove(engine)
+                continue
+            heapq.heappop(self.queue)
+            self.waiting -= len(samples)
+            self.give(engine, samples)
+            given.setdefault(engine.rank, []).extend(samples)
         self.outbox += [(rank, Generate(samples)) for rank, samples in given.items()]
+
+    def engine_with_prefix(self, sample: Sample) -> EngineState | None:
+        """An episode's turn goes where its last one was drawn, or where its group began, if there is room."""
+        if sample.episode is None or (rank := self.episodes.get(sample.episode)) is None:
+            return None
+        engine = self.engines[rank]
+        return engine if engine.awake and self.has_room(engine, [sample], self.plan.engine_max_samples) else None
 
     def has_room(self, engine: EngineState, samples: list[Sample], most_samples: float) -> bool:
         fits = engine.load + sum(map(self.kv_cost, samples)) <= KV_FILL * engine.kv_tokens
@@ -308,6 +312,10 @@ class Scheduler:
             engine.load += engine.held[sample.id]
             if not len(sample.response_tokens):
                 sample.version = self.version
+            if sample.episode in self.episodes:
+                for id in self.unscored[sample.episode].samples:
+                    if id == sample.episode or self.episodes.get(id, 0) is None:
+                        self.episodes[id] = engine.rank
 
     def kv_cost(self, sample: Sample) -> int:
         """Running samples are half-way on average."""
@@ -323,7 +331,7 @@ class Scheduler:
         if self.exhausted or self.stopping:
             return "saving"
         samples = [sample for group in self.next_batch for sample in group.samples.values()]
-        finished = sum(not sample.tokens_left and sample.id not in self.with_tools for sample in samples)
+        finished = sum(sample.id not in self.requests and sample.id not in self.episodes for sample in samples)
         phase = "generating" if finished < len(samples) else "scoring"
         return f"step {self.taken + 1}: {phase}, {finished}/{len(samples)} samples"
 
@@ -338,8 +346,9 @@ class Scheduler:
         if self.batch_is_ready:
             return "trainers"
         unscored = [id for group in self.next_batch if not group.outcome for id in group.samples if id in self.unscored]
-        if 2 * sum(id in self.with_tools for id in unscored) >= len(unscored) > 0:
+        asking = {sample.episode for sample in self.requests.values()} if self.episodes else set()
+        if 2 * sum(id in self.episodes and id not in asking for id in unscored) >= len(unscored) > 0:
             return "tools"
-        if all(not self.unscored[id].samples[id].tokens_left for id in unscored):
+        if not any(id in self.requests or id in self.episodes for id in unscored):
             return "rewards"
         return "generation" if not self.config.lend and not self.training else "long answers"

@@ -29,7 +29,7 @@ def _loss_reads_dense_rewards(group: Group, config: Config) -> bool:
     if all(values.min() == values.max() for values in dense.values()):
         return False
 
-    samples = list(group.samples.values())
+    samples = group.sequences
     owners = torch.arange(len(samples)).repeat_interleave(torch.tensor([one.drawn_length for one in samples]))
     logprobs = torch.from_numpy(np.concatenate([one.logprobs[one.loss_mask] for one in samples]))
     zeros = torch.zeros_like(logprobs)
@@ -48,7 +48,7 @@ def _loss_reads_dense_rewards(group: Group, config: Config) -> bool:
             reward_parts=defaultdict(
                 lambda: zeros + torch.nan,
                 {
-                    name: torch.tensor([one.parts.get(name, np.nan) for one in scores])[owners]
+                    name: torch.tensor([one.reward_parts.get(name, np.nan) for one in samples])[owners]
                     for name in scores[0].parts
                 },
             ),

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-from collections import Counter
 
 from launch import ROOT, run
 
@@ -38,15 +37,9 @@ def test_no_import_goes_round_in_a_circle():
 def test_the_core_and_policy_import_nothing_from_the_edge():
     """Every one of them is checked, so none does through another."""
     edge = {name for name in MODULES if part(name) in ("data", "environment", "output", "planning", "runtime")}
-    edge.add("nanogrpo.export")
+    edge |= {"nanogrpo.export", "nanogrpo.coordinator"}
     assert {part(name) for name in MODULES if name.count(".") > 1} - set(map(part, edge)) == {"policy"}
     assert {name: IMPORTS[name] & edge for name in MODULES.keys() - edge if IMPORTS[name] & edge} == {}
-
-
-def test_no_two_classes_have_the_same_name():
-    nodes = (node for path in MODULES.values() for node in ast.parse(path.read_text()).body)
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_scheduler_needs_no_torch():

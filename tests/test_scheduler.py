@@ -3,6 +3,8 @@
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import numpy as np
 import pytest
@@ -10,12 +12,18 @@ import pytest
 import tiny
 from nanogrpo.config import Config
 from nanogrpo.queues import Generate, Load, Progress, Stop, Train, Wake
-from nanogrpo.sample import Prompt, Score
+from nanogrpo.sample import Decoding, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
 
-def prompt_at(position):
-    return Prompt(str(position), np.full(1 + position % 5, position, np.int32), "", None, "set")
+def prompt_at(position, episodes=False):
+    return Prompt(
+        str(position),
+        np.full(1 + position % 5, position, np.int32),
+        "",
+        None,
+        "game" if position % 3 == 2 and episodes else "set",
+    )
 
 
 class World:
@@ -36,24 +44,38 @@ class World:
             eval_every=r.choice([0, 1, 3]), eval_samples=r.randint(1, 2),
         )  # fmt: skip
         self.last_step, self.end = r.randint(1, 8), r.choice([None, r.randint(1, 30)])
-        self.evaluation = [prompt_at(1000 + index) for index in range(r.randint(1, 3) if self.config.eval_every else 0)]
+        self.evaluation = [
+            prompt_at(1000 + index, True) for index in range(r.randint(1, 3) if self.config.eval_every else 0)
+        ]
         self.flat_share, self.fail_share = r.choice([0, 0.3, 0.7]), r.choice([0, 0.05])
         self.calling_share = r.choice([0, 0.6])
         self.trained, self.dropped, self.evaluations, self.hand_backs = [], set(), Counter(), 0
 
     def run(self, step=0, cursor=0, crash_after=None):
         s = self.scheduler = Scheduler(
-            self.config, self.plan, prompt_at, self.last_step, self.end, self.evaluation, step, cursor
+            self.config,
+            self.plan,
+            partial(prompt_at, episodes=True),
+            self.last_step,
+            self.end,
+            self.evaluation,
+            step,
+            cursor,
+            ["game"],
         )
         self.version, self.published, self.broadcasts = step, False, {rank: deque() for rank in s.engines}
         self.inboxes, self.outboxes = ({rank: deque() for rank in s.engines} for _ in range(2))
         self.running, self.weights = {rank: [] for rank in s.engines}, dict.fromkeys(s.engines)
         self.to_score, self.drawn, self.stopped, self.training = [], Counter(), set(), {0}
-        self.calling = []
+        self.calling, self.episodes, self.turn_ids = [], {}, count(10**6)
         self.logged = set()  # versions whose line of metrics the coordinator may have written
         while len(self.stopped) < len(s.engines):
             for rank, command in s.decide():
                 self.inboxes[rank].append(command)
+            while s.to_play:
+                for id, sample in s.to_play.pop().samples.items():
+                    self.episodes[id] = replace(sample)
+                    self.calling.append(replace(sample, episode=id))
             self.logged |= {s.version} if s.settled else set()
             for engine in s.engines.values():
                 assert engine.load == sum(engine.held.values())
@@ -118,7 +140,7 @@ class World:
             if self.random.random() < 0.7:
                 sample.response_tokens = np.append(sample.response_tokens, self.weights[rank])
                 sample.logprobs, sample.finished = np.append(sample.logprobs, 0), self.random.random() < 0.15
-                self.drawn[sample.id] += 1
+                self.drawn[sample.id if sample.episode is None else sample.episode] += 1
         finished = [sample for sample in self.running[rank] if not sample.tokens_left]
         self.running[rank] = [sample for sample in self.running[rank] if sample.tokens_left]
         self.outboxes[rank].append(
@@ -131,19 +153,20 @@ class World:
                 return self.scheduler.trained()
             self.scheduler.progress(rank, report)
             for sample in report.finished:
-                calls = len(sample.logprobs) < self.config.max_new_tokens and self.random.random() < self.calling_share
-                (self.calling if calls else self.to_score).append(sample)
-                if calls:
-                    self.scheduler.pause(sample.id, rank)
+                (self.to_score if sample.episode is None else self.calling).append(sample)
 
     def answer(self, _):
-        """A tool's result is one token, a copy of the last."""
-        sample = self.calling.pop(self.random.randrange(len(self.calling)))
-        tokens, logprobs = (np.append(values, values[-1]) for values in (sample.response_tokens, sample.logprobs))
-        sample = replace(sample, response_tokens=tokens, logprobs=logprobs, finished=False)
-        self.drawn[sample.id] += 1
-        self.scheduler.resume(sample)
-        self.to_score += [] if sample.tokens_left else [sample]
+        """An episode takes its turn, and asks for another or ends. Its sample has the tokens of all turns."""
+        turn = self.calling.pop(self.random.randrange(len(self.calling)))
+        sample = self.episodes[turn.episode]
+        sample.version = sample.version if len(sample.logprobs) else turn.version
+        sample.response_tokens = np.append(sample.response_tokens, turn.response_tokens)
+        sample.logprobs = np.append(sample.logprobs, turn.logprobs)
+        if not len(sample.logprobs) or self.random.random() < self.calling_share:
+            self.scheduler.request([Sample(next(self.turn_ids), sample.tokens, sample.decoding, episode=sample.id)])
+        else:
+            self.scheduler.ended(sample)
+            self.to_score.append(sample)
 
     def score(self, _):
         sample = self.to_score.pop(self.random.randrange(len(self.to_score)))
@@ -194,16 +217,23 @@ def test_engines_take_even_shares_of_whole_groups_within_their_cache():
     assert list(started(lend=False)[1]) == [1]
 
 
-def test_after_a_tool_a_sample_returns_to_its_engine_and_meanwhile_the_wait_is_named():
-    scheduler, given = started(max_staleness=0)
+def test_an_episodes_turns_go_to_one_engine_and_between_them_the_wait_is_named():
+    config = Config(prompts_per_step=4, group_size=4, max_new_tokens=40, max_staleness=0)
+    scheduler = Scheduler(config, tiny.make_plan(2, rollout_gpus=1), prompt_at, 10, episodic=["set"])
+    scheduler.trained()
+    scheduler.decide()
+
+    def turns(episodes):
+        for episode in episodes:
+            scheduler.request([Sample(100 + episode, np.zeros(3), Decoding(9), episode=episode)])
+        return {rank: command.samples for rank, command in scheduler.decide() if isinstance(command, Generate)}
+
+    given = turns(range(16))
+    assert [{sample.episode // 4 for sample in given[rank]} for rank in (0, 1)] == [{0, 2}, {1, 3}]
+    assert scheduler.bottleneck() != "tools"
     for rank, samples in given.items():
-        scheduler.progress(rank, Progress(finished=[replace(sample, finished=True) for sample in samples]))
-        for sample in samples:
-            scheduler.pause(sample.id, rank)
-    assert scheduler.bottleneck() == "tools"
-    for sample in given[1]:
-        scheduler.resume(sample)
-    assert [(rank, command.samples) for rank, command in scheduler.decide()] == [(1, [sample]) for sample in given[1]]
+        scheduler.progress(rank, Progress(finished=samples))
+    assert scheduler.bottleneck() == "tools" and list(turns(sample.episode for sample in given[1])) == [1]
 
 
 def test_the_oldest_answers_go_on_while_their_lender_trains():

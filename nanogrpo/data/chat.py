@@ -14,6 +14,7 @@ from nanogrpo.sample import TokenIds
 if TYPE_CHECKING:  # reward workers import this file, and need no flags
     from nanogrpo.config import Config
 
+MAX_CHARS_PER_TOKEN = 64  # a text with more than this for each token allowed is too long, without tokenizing it
 ASK_FOR_BOX = "Please reason step by step, and put your final answer within \\boxed{}."
 ASK_FOR_LETTER = "Please reason step by step, and put the letter of the correct option within \\boxed{}."
 ASK_FOR_TAGS = "Reason between <think> and </think>, then give only your final answer between <answer> and </answer>."

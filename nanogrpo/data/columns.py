@@ -66,6 +66,10 @@ class Example:
     tools: list[Any] | None = None
 
 
+def has_prompts(rows: list[Row]) -> bool:
+    return bool(_present(rows, PROMPT_KEYS))
+
+
 def choose_columns(
     location: str, rows: list[Row], prompt_key: str | None, answer_key: str | None, needs_answer: bool
 ) -> Columns:

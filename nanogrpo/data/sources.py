@@ -7,7 +7,7 @@ import pickle
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
 from nanogrpo.data.cells import NO_PROMPT, Unusable, get, is_filled, is_nested, question_of, text_in, with_text
-from nanogrpo.data.chat import NAMES_A_FORMAT, Chat, Template, within_limit
+from nanogrpo.data.chat import MAX_CHARS_PER_TOKEN, NAMES_A_FORMAT, Chat, Template, within_limit
 from nanogrpo.data.columns import (
     ANSWER_KEYS,
     PROMPT_KEYS,
     Columns,
     Example,
     choose_columns,
+    has_prompts,
     read_example,
     with_conventions,
 )
@@ -46,11 +47,11 @@ from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.errors import UserError, printable
 from nanogrpo.grader import NUMBER, accepted, choice_letters
-from nanogrpo.redaction import SOURCE_OPTIONS, public_spec
+from nanogrpo.redaction import SOURCE_OPTIONS, digest, public_spec
 from nanogrpo.rewards import CORRECTNESS, math_reward
+from nanogrpo.sample import Program, Setup
 
 FIRST_ROWS = 100  # a source's conventions are read from these
-MAX_CHARS_PER_TOKEN = 64  # a prompt with more than this for each token allowed is dropped without tokenizing it
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 100  # of lists and objects inside a row
 MAX_ROWS = 10**8
@@ -68,10 +69,11 @@ class Source:
     evaluation: bool
     prompt_key: str | None
     answer_key: str | None
+    setup: Setup
 
 
-def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) -> Data:
-    """Read every source of the run. Whatever is wrong with one raises a UserError."""
+def load_data(config: Config, tokenizer: Any, describe: Callable[[Setup], Program] | None = None) -> Data:
+    """Read every source of the run. Whatever is wrong with one raises a UserError. `describe` imports a setup."""
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
     evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
     if not evaluations:
@@ -82,11 +84,13 @@ def load_data(config: Config, tokenizer: Any, tools: list[Any] | None = None) ->
     sources = train + (evaluations if config.eval_every or config.eval_data else [])
     generate = cache(lambda task: TASKS[task]())
 
-    template = Template(tokenizer, config, tools)
     names = _names(sources)
     sets = {}
     for source, name in zip(sources, names):
-        loader = Loader(source, name, template, config)
+        program = describe(source.setup) if describe and any(source.setup) else Program([], {})
+        if program.may_open and not source.evaluation and "data" not in config.given and not config.recipe:
+            raise UserError("episodes need rows. Name them with --data, or pass --data seeds for a column of seeds.")
+        loader = Loader(source, name, Template(tokenizer, config, program.schemas or None), config, program)
         rows: PlacedRows
         if source.location in TASKS:
             rows = ((name, row) for row in generate(source.location)[source.evaluation])
@@ -110,7 +114,7 @@ def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
         raise UserError("a source names no file, folder, hub data set or task. Give one.")
     rewards: list[str] = []
     for key, value in pairs:
-        allowed = SOURCE_OPTIONS[:4] if location in TASKS else SOURCE_OPTIONS
+        allowed = SOURCE_OPTIONS[:7] if location in TASKS else SOURCE_OPTIONS
         if key not in allowed or not value:
             raise UserError(
                 f"{location}: cannot use ,{key}= here. The options, each with a value: {', '.join(allowed)}."
@@ -131,9 +135,12 @@ def _parse_source(text: str, config: Config, evaluation: bool) -> Source:
             rewards[-1] += f",weight={value}"
     options = dict(pairs)
     keys = {} if location in TASKS else vars(config) | options
-    return Source(
-        location, options, tuple(rewards) or config.reward, evaluation, keys.get("prompt_key"), keys.get("answer_key")
-    )
+    setup = Setup(tuple(value for key, value in pairs if key == "tools"), options.get("env"), options.get("episode"))
+    setup = setup if any(setup) else Setup(config.tools, config.env, config.episode)
+    if setup.episode and (setup.env or setup.tools):
+        raise UserError("an --episode brings its own tools and environment. Leave out --tools and --env.")
+    named_keys = keys.get("prompt_key"), keys.get("answer_key")
+    return Source(location, options, tuple(rewards) or config.reward, evaluation, *named_keys, setup)
 
 
 def _is_encoding(name: str) -> bool:
@@ -172,7 +179,9 @@ class Usable(NamedTuple):
 class Loader:
     columns: Columns
 
-    def __init__(self, source: Source, name: str, template: Template, config: Config) -> None:
+    def __init__(self, source: Source, name: str, template: Template, config: Config, program: Program) -> None:
+        self.program = program
+        self.has_prompts = True
         self.names_format = False  # all of its first prompts do
         self.dropped = array("q")  # the numbers of rows that have a prompt
         self.last_sampled = MAX_ROWS  # the number of the last row within --eval-prompts
@@ -182,7 +191,9 @@ class Loader:
         self.config = config
         self.prompts = PromptSet(name, template.tokenizer)
         self.is_task = source.location in TASKS
-        self.rewards = source.rewards or ((source.location,) if self.is_task else ("math",))
+        self.prompts.setup = source.setup
+        usual = source.location if source.location in CORRECTNESS else "math"
+        self.rewards = source.rewards or ("episode" if program.has_reward else usual,)
         self.in_use = {split_options(spec)[0] for spec in self.rewards}
         self.needs_answer = bool(self.in_use.intersection(CORRECTNESS))
         self.too_long = f"longer than --max-prompt-tokens {config.max_prompt_tokens}"
@@ -200,6 +211,10 @@ class Loader:
         head = list(islice(rows, FIRST_ROWS))
         if not head:
             raise UserError(f"{source.location} has no rows. Check the file.")
+        if self.program.may_open and not source.prompt_key and not has_prompts([row for _, row in head]):
+            self.has_prompts = False
+            head = list(map(self.with_stand_in, head))
+            rows = map(self.with_stand_in, rows)
         first_rows = [with_text(row) for _, row in head]
         columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
         self.columns = with_conventions(columns, source.location, first_rows, source.options, self.needs_answer)
@@ -215,10 +230,18 @@ class Loader:
                     self.drop(self.too_long, one.number, one.chat.place)
         if self.comma_answer and not self.writes_points:
             raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
-        self.prompts.rewards = ("choice",) if self.all_choices and not source.rewards else self.rewards
+        is_choice = self.all_choices and not source.rewards and not self.program.has_reward
+        self.prompts.rewards = ("choice",) if is_choice else self.rewards
         self.prompts.unsampled = sum(number < self.last_sampled for number in self.dropped)
         self.prompts.summary = self.summarize()
         return self.prompts
+
+    def with_stand_in(self, placed: tuple[str, Row]) -> tuple[str, Row]:
+        """The episode will give the first message. Until then, the columns that it reads tell the rows apart."""
+        place, row = placed
+        asked = {fold(name) for parameters in self.program.parameters.values() for name in parameters}
+        read = {fold(name): str(value) for name, value in row.items() if fold(name) in asked} or row
+        return place, row | {"prompt": digest(ascii(sorted(read.items())), length=16)}
 
     def texts_of(self, rows: list[Row]) -> Iterator[str]:
         for row in rows:
@@ -288,8 +311,9 @@ class Loader:
             self.drop(cause, number, chat.place)
             self.prompts.withhold()
             return
+        messages = [turn for turn in chat.messages if self.has_prompts or turn["role"] == "system"]
         record = pickle.dumps(
-            (number, text, example.answer, {**row, "prompt": example.prompt}, chat.messages, example.system)
+            (number, text, example.answer, {**row, "prompt": example.prompt}, messages, example.system)
         )
         if len(record) > 4 * MAX_ROW_CHARS:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
@@ -341,7 +365,7 @@ class Loader:
         if not prompts:
             raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
         facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
-        facts += ["generated" if self.is_task else str(self.columns)]
+        facts += ["generated"] if self.is_task else [str(self.columns)] if self.has_prompts else []
         facts += ["reward " + " + ".join(public_spec("reward", spec) for spec in prompts.rewards)]
         facts += [f"weight {source.options['weight']}"] if "weight" in source.options else []
         if len(self.times_asked) < len(prompts) and source.evaluation:

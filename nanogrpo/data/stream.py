@@ -18,7 +18,7 @@ import numpy as np
 from nanogrpo.data.cells import Messages
 from nanogrpo.data.chat import decode, tokenize
 from nanogrpo.errors import printable
-from nanogrpo.sample import Prompt
+from nanogrpo.sample import Prompt, Setup
 
 
 class Problem(NamedTuple):
@@ -41,6 +41,7 @@ class PromptSet(Sequence[Prompt]):
         self.name = name
         self.tokenizer = tokenizer
         self.rewards: tuple[str, ...] = ()
+        self.setup = Setup()
         self.columns: set[str] = set()  # what a reward function may ask for
         self.summary = ""
         self.slots = array("q")  # the number of the record in each, or -1
@@ -108,6 +109,7 @@ class Data:
         self.train = {prompts.name: prompts for prompts in train}
         self.evaluations: dict[str, Sequence[Prompt]] = {prompts.name: prompts for prompts in evaluations}
         self.rewards = {prompts.name: prompts.rewards for prompts in self._everything}
+        self.setups = {prompts.name: prompts.setup for prompts in self._everything if any(prompts.setup)}
         self.columns = {prompts.name: prompts.columns for prompts in self._everything}
         self.unsampled = {prompts.name: prompts.unsampled for prompts in self._everything}
         self.evaluation_digests = {prompts.name: _digest_of_rows(prompts) for prompts in evaluations}
@@ -163,6 +165,8 @@ class Data:
         shown = next(filter(None, self._everything))
         first = shown[0]
         lines = [prompts.summary for prompts in self._everything]
+        if not any(turn["role"] == "user" for turn in first.messages):  # an episode will give the first message
+            return printable("\n".join(lines))
         lines += [f"The model sees ({first.id}, {len(first.tokens)} tokens):"]
         lines += ["  | " + line for line in _shorten(decode(shown.tokenizer, first.tokens), 700).splitlines()]
         lines += [f"  answer: {'none' if first.answer is None else _shorten(first.answer, 200)}"]

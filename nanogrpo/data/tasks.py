@@ -55,4 +55,14 @@ def _combine(numbers: list[int], operations: str, rng: random.Random) -> int:
     return {"+": high + low, "-": high - low, "*": high * low, "/": quotient}[rng.choice(operations)]
 
 
-TASKS: dict[str, Callable[[], tuple[list[Row], list[Row]]]] = {"countdown": countdown, "addition": addition}
+def seeds() -> tuple[list[Row], list[Row]]:
+    """For an environment that makes up its own problems, in reset(seed)."""
+    rows = [{"seed": seed} for seed in range(EVALUATION_PROMPTS + COUNTDOWN_PROMPTS)]
+    return rows[EVALUATION_PROMPTS:], rows[:EVALUATION_PROMPTS]
+
+
+TASKS: dict[str, Callable[[], tuple[list[Row], list[Row]]]] = {
+    "countdown": countdown,
+    "addition": addition,
+    "seeds": seeds,
+}

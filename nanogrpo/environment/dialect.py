@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from nanogrpo.config import Config
@@ -48,6 +49,11 @@ XML_IN_TAGS = _in_tags(
 )
 
 
+def _starts_of(tokens: list[str]) -> re.Pattern[str]:
+    choices = "|".join(re.escape(token) for token in tokens if len(token.strip()) > 1)
+    return re.compile(f"(?=(?:{choices or '(?!)'})).", re.DOTALL)
+
+
 class Dialect:
     writes_calls = True  # until the template has been tried
 
@@ -55,18 +61,17 @@ class Dialect:
         """Tries the template. One that drops tools, results or replies would do so silently."""
         self.tokenizer = tokenizer
         self.schemas = schemas
-        self.parameters = {schema["function"]["name"]: schema["function"]["parameters"] for schema in schemas}
         self.arguments = json.loads(config.chat_template_kwargs)
         self.arguments |= {"tools": schemas or None, "tokenize": False, "add_generation_prompt": True}
-        special = [token for token in tokenizer.get_added_vocab() if len(token.strip()) > 1]
-        self.special = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'})).", re.DOTALL)
+        added = tokenizer.added_tokens_decoder.values()
+        special = [token.content for token in added if token.special]
+        in_template = [token.content for token in added if token.content in str(tokenizer.chat_template)]
+        self.special = _starts_of(special)
+        self.structural = _starts_of(special + [text for text in in_template if not text.isalnum()])
         system = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
         self.question: Messages = [*system, {"role": "user", "content": "?"}]
         self.model = config.model
         self.ends = [decode(tokenizer, [id]) for id in {*eos_ids, end_of_turn(tokenizer)} - {None}]
-        if config.env:
-            with self._trying("a conversation of two turns"):
-                self.closing_before_user = self._try_reply()
         if schemas:
             self._find_how_calls_are_written()
 
@@ -78,14 +83,16 @@ class Dialect:
             fault = error if isinstance(error, UserError) else f"fails on {what} ({error})"
             raise UserError(f"the chat template of {self.model} {fault}. Pass another --chat-template.") from error
 
-    def _try_reply(self) -> str:
+    @cached_property
+    def closing_before_user(self) -> str:
         """The token that closes a turn before the user's next. A plain-text template may have none."""
-        if not self.tokenizer.chat_template:
-            raise UserError("is missing, and --env needs one")
-        exchange = [{"role": "assistant", "content": TURN_END}, {"role": "user", "content": MARK}]
-        gap, reply, _ = self._render([*self.question, *exchange]).partition(TURN_END)[2].partition(MARK)
-        if not reply:
-            raise UserError("does not show a conversation of two turns")
+        with self._trying("a conversation of two turns"):
+            if not self.tokenizer.chat_template:
+                raise UserError("is missing, and a conversation needs one")
+            exchange = [{"role": "assistant", "content": TURN_END}, {"role": "user", "content": MARK}]
+            gap, reply, _ = self._render([*self.question, *exchange]).partition(TURN_END)[2].partition(MARK)
+            if not reply:
+                raise UserError("does not show a conversation of two turns")
         return min((token for token in self.ends if token in gap), key=gap.index, default="")
 
     def _find_how_calls_are_written(self) -> None:
@@ -115,39 +122,37 @@ class Dialect:
             raise ValueError("it is nested too deep")
         message = {"role": "assistant", **message}
         message["content"] = message.get("content", "").removesuffix(self.closing).strip()
-        if calls := message.get("tool_calls"):  # Llama's template takes one at a time, and Mistral's checks ids
-            results = [result_of(call, self.fault_in(call) is None, "") for call in calls]
-            self._render([*self.question, *self._history([message, *results])])
+        if calls := message.get("tool_calls"):
+            for call in calls:
+                function: Any = call["function"] if isinstance(call.get("function"), dict) else {}
+                if not (
+                    isinstance(function.get("name"), str) and isinstance(function.setdefault("arguments", {}), dict)
+                ):
+                    raise ValueError('it needs a "name" and an object of "arguments".')
+            results = [{"role": "tool", "content": ""}] * len(calls)
+            self._render([*self.question, *self._history([message, *results])])  # Llama's takes one call at a time
         return message
 
-    def fault_in(self, call: dict[str, Any]) -> str | None:
-        """Why one of a message's calls cannot be run."""
-        function = call.get("function")
-        name = function.get("name") if isinstance(function, dict) else None
-        if not (isinstance(name, str) and isinstance(given := call["function"].get("arguments", {}), dict)):
-            return 'a tool call needs a "name" and an object of "arguments".'
-        if name not in self.parameters:
-            return f"there is no tool {name}. The tools are: {', '.join(self.parameters)}."
-        known = self.parameters[name]["properties"]
-        if not set(self.parameters[name].get("required", [])) <= set(given) <= set(known):
-            return f"the arguments of {name} are: {', '.join(known) or 'none'}."
-        return None
+    def opening(self, messages: Messages, prefill: str) -> list[int]:
+        """The tokens of a new sequence's prompt."""
+        patterns = {"assistant": _starts_of([]), "tool": self.structural}
+        safe = [one | {"content": _cut(one["content"], patterns.get(one["role"], self.special))} for one in messages]
+        return self._tokenize(self._render(safe) + prefill)
 
     def between_turns(self, prompt: Messages, transcript: Messages, is_closed: bool) -> list[int]:
         """The template's tokens from the transcript's last turn to the next. The model may have closed that turn."""
         history = list(self._history(transcript))
         text = self._render([*prompt, *history])
-        if history[-1]["role"] == "user":
+        end = 1 + max(index for index, message in enumerate(history) if message["role"] == "assistant")
+        if history[end]["role"] != "tool":
             gap = text.rpartition(TURN_END)[2]
-            is_closed = is_closed and bool(self.closing_before_user)
+            is_closed = bool(self.closing_before_user) and is_closed
             gap = gap[gap.index(self.closing_before_user) :] if is_closed else gap
         else:  # Where results begin is where the text changes with them. No mark is safe from a call's arguments.
-            end = 1 + max(index for index, message in enumerate(history) if message["role"] == "assistant")
             others = [reply | {"content": CUT} for reply in history[end:]]
             results_at = len(os.path.commonprefix([text, self._render([*prompt, *history[:end], *others])]))
             gap = text[text.rindex(self.closing, 0, results_at) :]
-        tokens = [token for part in gap.split(CUT) for token in self.tokenizer.encode(part, add_special_tokens=False)]
-        return tokens[1:] if is_closed else tokens
+        return self._tokenize(gap)[is_closed:]
 
     def _history(self, transcript: Messages) -> Iterator[dict[str, Any]]:
         """For the template: each call with an id, which its result names, and a stand-in for a malformed one.
@@ -157,25 +162,25 @@ class Dialect:
         turns = [index for index, message in enumerate(transcript) if message["role"] == "assistant"]
         count = 0
         for start, end in zip(turns, [*turns[1:], len(transcript)]):
-            if transcript[start + 1]["role"] == "user":
+            replies = [one | {"content": _cut(one["content"], self.structural)} for one in transcript[start + 1 : end]]
+            calls = []
+            made: list[Any] = transcript[start].get("tool_calls") or [{}]
+            for call, result in zip(made, replies):
+                if result["role"] == "tool":
+                    is_known = call and call["function"]["name"] in (one["function"]["name"] for one in self.schemas)
+                    function = call["function"] if is_known else {"name": "unknown", "arguments": {}}
+                    id = _cut(str(call.get("id") or f"call{count:05d}"), self.structural)
+                    calls.append({"id": id, "type": "function", "function": {"arguments": {}, **function}})
+                    result |= {"tool_call_id": id, "name": function["name"]}
+                    count += 1
+            if calls:
+                yield {"role": "assistant", "content": "" if self.writes_calls else MARK, "tool_calls": calls}
+            else:
                 yield {"role": "assistant", "content": TURN_END}
-                yield {"role": "user", "content": self._as_text(transcript[start + 1]["content"])}
-                continue
-            calls, results = [], []
-            made: list[dict[str, Any]] = transcript[start].get("tool_calls") or [{}]
-            for call, result in zip(made, transcript[start + 1 : end]):
-                id = self._as_text(str(call.get("id") or f"call{count:05d}"))
-                name = result["name"] or "unknown"
-                arguments = call["function"].get("arguments", {}) if result["name"] else {}
-                calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-                results.append(result | {"tool_call_id": id, "name": name, "content": self._as_text(result["content"])})
-                count += 1
-            yield {"role": "assistant", "content": "" if self.writes_calls else MARK, "tool_calls": calls}
-            yield from results
+            yield from replies
 
-    def _as_text(self, text: str) -> str:
-        """With a cut through each special token."""
-        return self.special.sub(rf"\g<0>{CUT}", text.replace(CUT, "").encode(errors="replace").decode())
+    def _tokenize(self, text: str) -> list[int]:
+        return [token for part in text.split(CUT) for token in self.tokenizer.encode(part, add_special_tokens=False)]
 
     def _render(self, messages: Messages, **changes: Any) -> str:
         return self.tokenizer.apply_chat_template(messages, **self.arguments | changes)
@@ -189,7 +194,7 @@ class Dialect:
         if opening == self._render(self.question, tools=self.schemas * 2):  # some templates fail without any
             raise UserError("does not show tools")
         call = {"function": function}
-        exchange = [{"role": "assistant", "tool_calls": [call]}, result_of(call, True, "a result")]
+        exchange: Messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "a result"}]
         # SmolLM3's and Granite 3's templates ignore `tool_calls`, and expect the calls in the turn's text.
         self.writes_calls = MARK in self._render([*self.question, *self._history(exchange)])
         text = self._render([*self.question, *self._history(exchange)])
@@ -208,6 +213,6 @@ class Dialect:
         return opening, drawn if self.writes_calls else None, closing
 
 
-def result_of(call: dict[str, Any], is_well_formed: bool, text: str) -> dict[str, Any]:
-    """As a message. The name in a malformed call is the model's own text, and no tool's."""
-    return {"role": "tool", "name": call["function"]["name"] if is_well_formed else None, "content": text}
+def _cut(text: str, tokens: re.Pattern[str]) -> str:
+    """With a cut through each of these tokens, so that it is spelled as plain text."""
+    return tokens.sub(rf"\g<0>{CUT}", text.replace(CUT, "").encode(errors="replace").decode())

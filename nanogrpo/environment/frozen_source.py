@@ -28,8 +28,8 @@ def freeze(sources: dict[str, bytes]) -> None:
 
 
 if __name__ == "__main__":
-    link, lifeline, stored = map(int, sys.argv[1:4])
-    sys.path[:] = sys.argv[4:]
+    stored, *arguments = map(int, sys.argv[1:5])
+    sys.path[:] = sys.argv[5:]
     with os.fdopen(stored, "rb") as file:
         freeze(pickle.load(file))
-    import_module("nanogrpo.environment.worker").work(link, lifeline)
+    import_module("nanogrpo.environment.worker").work(*arguments)

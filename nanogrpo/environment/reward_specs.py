@@ -7,8 +7,7 @@ import json
 import math
 import os
 import re
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from enum import Enum
@@ -19,14 +18,14 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from nanogrpo.data.readers import fold
-from nanogrpo.environment.worker import explain, find_function, outgoing
+from nanogrpo.environment.imports import explain, find_function, outgoing
 from nanogrpo.errors import UserError
 from nanogrpo.redaction import FROM_ENVIRONMENT, NEXT_OPTION, hide, hide_options
 from nanogrpo.rewards import BUILT_IN, math_reward
 
 # What each convention passes whatever the row holds.
 OURS = {"response", "last_turn", "prompt", "finished", "response_tokens", "max_new_tokens"}
-OF_EPISODE = {"messages", "state"}
+LIVE = {"state", "environment", "environments", "episode_reward"}  # these exist only in an episode's own worker
 TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 VERL = {"data_source", "solution_str", "ground_truth", "extra_info"}
 
@@ -75,6 +74,8 @@ class Signature(NamedTuple):
     takes_group: bool
     is_async: bool
     is_correctness: bool
+    live: set[str]  # those of LIVE that it names
+    takes_any: bool
 
 
 def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
@@ -83,8 +84,8 @@ def split_options(text: str) -> tuple[str, list[tuple[str, str]]]:
     return thing, [(fold(key), value) for key, value in zip(rest[::2], rest[1::2])]
 
 
-def load_rewards(specs: dict[str, tuple[str, ...]], folders: Iterable[str] = ()) -> dict[str, list[Reward]]:
-    """The functions of each source, each under a name of its own. Modules in `folders` can be imported afterwards."""
+def load_rewards(specs: dict[str, tuple[str, ...]]) -> dict[str, list[Reward]]:
+    """The functions of each source, each under a name of its own."""
     rewards: dict[str, list[Reward]] = {source: [] for source in specs}
     for source, some in specs.items():
         hide_options({"reward": some})
@@ -92,19 +93,20 @@ def load_rewards(specs: dict[str, tuple[str, ...]], folders: Iterable[str] = ())
             rewards[source].append(_load(spec, [other.name for other in rewards[source]]))
         if sum(reward.is_correctness for reward in rewards[source]) > 1:
             raise UserError(f"several rewards of {source} have correctness=true. Leave it on one.")
-    sys.path += folders
     return rewards
 
 
-def signatures(rewards: dict[str, list[Reward]]) -> dict[str, list[Signature]]:
-    def of(reward: Reward) -> Signature:
-        is_async = any(map(inspect.iscoroutinefunction, [reward.function, type(reward.function).__call__]))
-        takes_group = reward.convention is TRL
-        return Signature(
-            reward.name, reward.weight, reward.columns_needed, takes_group, is_async, reward.is_correctness
-        )
-
-    return {source: list(map(of, some)) for source, some in rewards.items()}
+def signature_of(reward: Reward) -> Signature:
+    return Signature(
+        reward.name,
+        reward.weight,
+        reward.columns_needed,
+        takes_group=reward.convention is TRL,
+        is_async=any(map(inspect.iscoroutinefunction, [reward.function, type(reward.function).__call__])),
+        is_correctness=reward.is_correctness,
+        live=LIVE.intersection(reward.parameters),
+        takes_any=reward.takes_any,
+    )
 
 
 def _load(spec: str, taken: list[str]) -> Reward:
@@ -132,7 +134,11 @@ def _may_be_factory(reward: Reward) -> bool:
     """A class, or a function that takes nothing of a response and that has settings or defines a function."""
     if inspect.isclass(reward.function):
         return True
-    if reward.takes_any or (OURS | OF_EPISODE | TRL | VERL).intersection(reward.parameters) or reward.columns_needed:
+    if (
+        reward.takes_any
+        or (OURS | LIVE | TRL | VERL | {"messages"}).intersection(reward.parameters)
+        or reward.columns_needed
+    ):
         return False
     constants = getattr(getattr(reward.function, "__code__", None), "co_consts", ())
     return bool(reward.parameters) or any(map(inspect.iscode, constants))

@@ -1,325 +1,193 @@
-"""The life of a process that runs users' code. pool.py has the owner's end of it.
+"""A process that runs users' code: rewards, or episodes. pool.py has its owner's end.
 
-It imports a program, such as the rewards or the tools, and then applies to it each function that its owner sends.
-Plain functions run one at a time, on its main thread. Calls of `async` ones go on together between them.
+It runs an asyncio loop, on which its owner calls functions. Imports and plain rewards run on the main thread with the
+loop paused, so they may use signals, or a loop of their own.
 """
 
 import asyncio
 import contextlib
-import fcntl
-import importlib
-import importlib.util
 import inspect
+import itertools
 import os
 import pickle
-import queue
-import re
+import resource
 import signal
-import stat
-import sys
-import threading
-import time
+import socket
+import subprocess
 import traceback
-import zlib
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import cache
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
+from nanogrpo.environment.imports import freeze_imports
+from nanogrpo.errors import STOP_SIGNALS, UserError
+from nanogrpo.redaction import redact
 
-from nanogrpo.environment import frozen_source
-from nanogrpo.errors import STOP_SIGNALS, UserError, is_library
-from nanogrpo.redaction import hide_environment, redact
-
-LINK_ERRORS = (OSError, EOFError, pickle.UnpicklingError)
-
-
-class Imported(NamedTuple):
-    """A fresh worker's first message."""
-
-    sources: dict[str, bytes]  # the Python files that are no library's, by path
-    users_files: list[Path]  # those of them that the program imported, but for nanogrpo's own
-    can_fork: bool  # forks that shared a connection or a pipe would read each other's answers
+TICK_SECONDS = 0.05
+HEARTBEAT_TICKS = 5
+PROCESS = os.getpid()
 
 
-class Fork(NamedTuple):
-    """Asks for a copy of the worker. The copy's link and lifeline follow."""
+class Channel:
+    """One end of the socket between a worker and its owner. Each end can call async functions in the other."""
 
-    replaces: int | None  # a killed one; it is reaped only now, so that no stranger has its id while the owner uses it
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, context: Any) -> None:
+        """A function that the other end calls gets `context` as its first argument."""
+        self.reader = reader
+        self.writer = writer
+        self.context = context
+        self.keys = itertools.count()
+        self.replies: dict[int, asyncio.Future[Any]] = {}
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.received = 0
+
+    async def call(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        key = next(self.keys)
+        self.replies[key] = asyncio.Future()
+        try:
+            self.send(key, function, args)
+            return await self.replies[key]
+        finally:
+            del self.replies[key]
+
+    def send(self, *message: Any) -> None:
+        if not self.writer.is_closing():
+            data = pickle.dumps(message)
+            self.writer.write(len(data).to_bytes(8) + data)
+
+    async def listen(self) -> None:
+        """Returns when the other end has gone."""
+        with contextlib.suppress(EOFError, OSError):
+            while size := int.from_bytes(await self.reader.readexactly(8)):
+                key, function, value = pickle.loads(await self.reader.readexactly(size))
+                self.received += 1
+                if function:
+                    task = asyncio.create_task(self._answer(key, function, value))
+                    self.tasks.add(task)
+                    task.add_done_callback(self.tasks.discard)
+                elif (reply := self.replies.get(key)) and not reply.done():
+                    (reply.set_exception if isinstance(value, Exception) else reply.set_result)(value)
+
+    async def _answer(self, key: int, function: Callable[..., Awaitable[Any]], args: Any) -> None:
+        try:
+            self.send(key, None, await function(self.context, *args))
+        except (UserError, TimeoutError) as error:
+            self.send(key, None, type(error)(redact(str(error))))
+        except Exception:
+            self.send(key, None, RuntimeError(redact(traceback.format_exc())))
 
 
-class UserCall(ABC):
-    """One of the user's functions at work. It begins when it is made."""
+class Result(NamedTuple):
+    """Of a user's function. Some errors, such as SystemExit, must not reach asyncio as exceptions."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+
+def caught(function: Callable[[], Any]) -> Result:
+    try:
+        return Result(function())
+    except BaseException as error:
+        return Result(error=error)
+    finally:
+        _end_forked_child()
+
+
+async def awaited(result: Result) -> Result:
+    while inspect.isawaitable(result.value):
+        try:
+            result = Result(await result.value)
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
+            result = Result(error=error)
+        _end_forked_child()
+    return result
+
+
+def _end_forked_child() -> None:
+    """A child that the user's function forked, and that returned to us, would go on as a second worker."""
+    if os.getpid() != PROCESS:
+        os._exit(1)
+
+
+class Runtime:
+    """What a worker holds. Each function that its owner calls is given this."""
+
+    owner: Channel
 
     def __init__(self) -> None:
-        self.process = os.getpid()
-        self.begin()
+        self.loaded: dict[Any, Any] = {}  # by the owner's `Pool.load`
+        self.clock = 0.0  # seconds in which the loop has been running, and not blocked
+        self.plain_calls: asyncio.Queue[tuple[Callable[[], Any], asyncio.Future[Result]]] = asyncio.Queue()
 
-    @abstractmethod
-    def invoke(self) -> Any: ...
+    async def on_main_thread(self, function: Callable[[], Any]) -> Result:
+        result: asyncio.Future[Result] = asyncio.Future()
+        self.plain_calls.put_nowait((function, result))
+        return await awaited(await asyncio.shield(result))
 
-    @abstractmethod
-    def fail(self, error: BaseException) -> None: ...
+    async def within(self, seconds: float, work: Awaitable[Any], is_excused: Callable[[], bool] = bool) -> Any:
+        """Raises TimeoutError. Time in which other code blocks the loop does not count.
 
-    @abstractmethod
-    def outcome(self) -> Any:
-        """For the owner, which cannot import the user's classes."""
-
-    def begin(self) -> None:
+        If `is_excused()` when the time is up, the work gets as much again.
+        """
+        task = asyncio.ensure_future(work)
+        deadline = self.clock + seconds
         try:
-            self.value = self.invoke()
-        except BaseException as error:
-            self.raised(error)
-        self.end_forked_child()
+            while self.clock < deadline and not task.done():
+                await asyncio.wait([task], timeout=max(deadline - self.clock, TICK_SECONDS))
+                if self.clock >= deadline and is_excused():
+                    deadline = self.clock + seconds
+            if task.done():
+                return task.result()
+            raise TimeoutError
+        finally:
+            task.cancel()
 
-    async def finish(self) -> None:
-        while inspect.isawaitable(self.value):
-            try:
-                self.value = await self.value
-            except BaseException as error:
-                if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
-                    raise  # its time is up
-                self.raised(error)
-            self.end_forked_child()
-
-    def raised(self, error: BaseException) -> None:
-        self.end_forked_child()
-        self.value = None
-        self.fail(error)
-
-    def end_forked_child(self) -> None:
-        """A child that the function forked, and that came back here, would go on as a second worker."""
-        if os.getpid() != self.process:
-            os._exit(1)
-
-
-def outcomes(calls: Sequence[UserCall]) -> list[Any] | Awaitable[list[Any]]:
-    async def when_finished() -> list[Any]:
-        await asyncio.gather(*(call.finish() for call in calls))
-        return [call.outcome() for call in calls]
-
-    if any(inspect.isawaitable(call.value) for call in calls):
-        return when_finished()
-    return [call.outcome() for call in calls]
-
-
-def work(descriptor: int, lifeline: int) -> None:
-    """A worker's whole life."""
-    link = _join_owner(descriptor, lifeline)
-    with contextlib.suppress(*LINK_ERRORS):
-        load = link.recv()
-        ours = set(_open_descriptors())
+    async def serve(self, link: socket.socket) -> None:
+        """When the owner has gone, episodes get to close their environments. Then all that was started here ends."""
         try:
-            program = load()
-        except UserError as error:
-            return link.send(UserError(redact(str(error))))
-        can_fork = not any(stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) for mode in _open_descriptors(ours).values())
-        link.send(Imported(*_freeze_imports(), can_fork))
-        while isinstance(message := link.recv(), Fork):
-            link = _fork(link, message, ours)
-        _serve(link, program, message)
+            self.owner = Channel(*await asyncio.open_connection(sock=link), self)
+            listening = asyncio.create_task(self.owner.listen())
+            for tick in itertools.count():
+                if (await asyncio.wait([listening], timeout=TICK_SECONDS))[0]:
+                    break
+                self.clock += TICK_SECONDS
+                if tick % HEARTBEAT_TICKS == 0:
+                    self.owner.send(None, None, None)
+            for task in self.owner.tasks:
+                task.cancel()
+            await asyncio.gather(listening, *self.owner.tasks, return_exceptions=True)
+        finally:
+            os.killpg(0, signal.SIGKILL)
 
 
-def _join_owner(descriptor: int, lifeline: int) -> Connection:
-    """The lifeline is a pipe that closes however the owner ends. That kills this process and all that it started."""
+async def run_setup(runtime: Runtime, setup: Callable[[Runtime], Any]) -> tuple[Any, ...]:
+    """Its value, the sources of the Python files that are no library's, and those that are the user's own."""
+    value, error = await runtime.on_main_thread(partial(setup, runtime))
+    if error:
+        raise error
+    return value, *freeze_imports()
 
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
 
-    if sys.platform == "linux":  # the kernel itself sends the signal, so it reaches a process that is stuck in C code
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    threading.Thread(target=watch, daemon=True).start()
+def work(descriptor: int, lifeline: int, grace_seconds: int) -> None:
+    """A worker's whole life. The lifeline is a pipe that closes however the owner ends."""
+    os.set_inheritable(descriptor, False)
+    link = socket.socket(fileno=descriptor)
+    os.register_at_fork(after_in_child=link.close)  # a child must neither answer, nor hide this process's death
+    # Another process does the killing, since this one may be stuck in C code.
+    watch = f"trap '' INT TERM HUP; read _; sleep {grace_seconds}; kill -9 0"
+    subprocess.Popen(watch, shell=True, stdin=lifeline, env={"PATH": os.defpath})
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # SIG_IGN would be handed down to the programs that this one runs
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    os.set_inheritable(descriptor, False)
-    link = Connection(descriptor)
-    os.register_at_fork(after_in_child=link.close)  # a child must neither answer, nor hide this process's death
-    return link
+    with contextlib.suppress(ValueError, OSError):  # each episode may hold sockets
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-
-def _open_descriptors(but: Collection[int] = ()) -> dict[int, int]:
-    """Each with its file's mode."""
-    modes = {}
-    for number in set(map(int, os.listdir("/dev/fd"))).difference(but):
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
-            modes[number] = os.fstat(number).st_mode
-    return modes
-
-
-def _freeze_imports() -> tuple[dict[str, bytes], list[Path]]:
-    """The files beside the user's own count too, since a function may import one only when it is called."""
-    names = {vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)}
-    files = sorted(Path(name) for name in names if name and name.endswith(".py") and not is_library(name))
-    files = [file for file in files if file.is_file()]
-    users_files = [file for file in files if not file.is_relative_to(Path(__file__).parents[1])]
-    beside = (file for folder in {file.parent for file in users_files} for file in folder.glob("*.py"))
-    sources = {}
-    for file in {*files, *beside}:
-        with contextlib.suppress(OSError):
-            sources[str(file)] = SourceFileLoader("", "").get_data(str(file))
-    frozen_source.freeze(sources)
-    return sources, users_files
-
-
-def _fork(link: Connection, message: Fork, ours: set[int]) -> Connection:
-    """Returns in both processes, each with its own link."""
-    descriptor, lifeline = recv_handle(link), recv_handle(link)
-    os.set_blocking(link.fileno(), True)  # recv_handle applies any socket.setdefaulttimeout of the user's to it
-    if message.replaces:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(message.replaces, 0)
-    if os.fork():
-        os.close(descriptor)
-        os.close(lifeline)
-        return link
-    os.setsid()
-    link = _join_owner(descriptor, lifeline)
-    np.random.seed()  # or all workers would draw the same numbers
-    for number, mode in _open_descriptors(ours).items():
-        if stat.S_ISREG(mode):
-            _own_position(number)
-    link.send(os.getpid())
-    return link
-
-
-def _own_position(descriptor: int) -> None:
-    """Forks share their position in a file. That suits a log, but a reader would get the lines that another sought."""
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-    if not flags & os.O_WRONLY:
-        anew = os.open(f"/dev/fd/{descriptor}", flags)
-        os.lseek(anew, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(anew, descriptor, inheritable=False)
-        os.close(anew)
-
-
-def _serve(link: Connection, program: Any, message: Any) -> None:
+    runtime = Runtime()
     loop = asyncio.new_event_loop()
-    clocks: dict[asyncio.Task[Any] | None, asyncio.Timeout] = {}
-    replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def send_replies() -> None:  # from a thread, or both ends could be stuck in sending
-        with contextlib.suppress(*LINK_ERRORS):
-            while True:
-                link.send(replies.get())
-
-    async def reply_in_time(id: int, reply: Awaitable[Any], seconds: float | None) -> None:
-        try:
-            async with asyncio.timeout(seconds) as clocks[asyncio.current_task()]:
-                replies.put((id, await reply))
-        except TimeoutError:
-            replies.put((id, TimeoutError()))
-        del clocks[asyncio.current_task()]
-
-    def allow(seconds: float) -> None:
-        """For time in which a plain function kept the waiting calls from going on."""
-        for clock in clocks.values():
-            if not clock.expired() and (deadline := clock.when()):
-                clock.reschedule(deadline + seconds)
-
-    threading.Thread(target=send_replies, daemon=True).start()
-    while True:
-        paused_at = time.monotonic()
-        id, function, seconds = message or link.recv()
-        message = None
-        reply = function(program)
-        if clocks:  # this runs before any time-out that fell due meanwhile
-            loop.call_soon(allow, time.monotonic() - paused_at)
-        if is_pending := inspect.isawaitable(reply):
-            loop.create_task(reply_in_time(id, reply, seconds))
-        else:
-            replies.put((id, reply))
-        if clocks or is_pending:
-            loop.run_until_complete(_readable(link))
-
-
-async def _readable(link: Connection) -> None:
-    loop = asyncio.get_running_loop()
-    arrived = asyncio.Event()
-    loop.add_reader(link, arrived.set)
-    await arrived.wait()
-    loop.remove_reader(link)
-
-
-# Finding the function that file.py:name or package.module:name means.
-
-
-def find_function(place: str, name: str) -> Callable[..., Any]:
-    if not name.isidentifier():
-        raise UserError(f"{place}:{name} names no function. Write file.py:function, and a comma before each option.")
-    is_module = all(part.isidentifier() for part in place.split(".")) and not place.endswith(".py")
-    try:
-        module = _import_module(place) if is_module else _import_file(Path(os.path.abspath(os.path.expanduser(place))))
-        function = getattr(module, name, None)  # a lazy module imports more here
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UserError(f"cannot import {place}: {explain(error)}") from error
-    if not callable(function):
-        has = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
-        raise UserError(
-            f"{place} has no function {name!r} (it has: {', '.join(has) or 'none'}). Name one after the colon."
-        )
-    return function
-
-
-def _import_module(name: str) -> ModuleType:
-    sys.path.append(os.getcwd())
-    return importlib.import_module(name)
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    """Under its own name where that is free, so that a process which it spawns can import it too."""
-    try:
-        source = SourceFileLoader("", "").get_data(str(path))
-    except OSError as error:
-        raise UserError(f"there is no Python file {path}. Give it as file.py:function.") from error
-    top = path  # the file, or the outermost package that its relative imports need
-    if dots := re.findall(rb"^[ \t]*from[ \t]+(\.+)[\w.]*[ \t]+import\b", source, re.MULTILINE):
-        top = path.parents[min(max(map(len, dots)), len(path.parents)) - 1]
-        while (top.parent / "__init__.py").exists() and top != top.parent:
-            top = top.parent
-    sys.path += [str(path.parent), str(top.parent)]  # the first, for the modules beside it
-    inside = [] if top == path else [part for part in path.with_suffix("").relative_to(top).parts if part != "__init__"]
-    return importlib.import_module(".".join([_importable_name(top), *inside]))
-
-
-def _importable_name(top: Path) -> str:
-    name = top.name.removesuffix(".py")
-    found = None if "." in name or name == "__main__" else importlib.util.find_spec(name)
-    if found and str(top) in [found.origin, *(found.submodule_search_locations or [])]:
-        return name
-    name = f"users_file_{zlib.crc32(os.fsencode(top))}"  # the same in every worker, so that a pickle can name it
-    file = top / "__init__.py" if top.is_dir() else top
-    spec: Any = ModuleSpec(name, None, is_package=True)
-    if top.is_dir() and not file.exists():
-        spec.submodule_search_locations = [str(top)]
-    else:
-        spec = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return name
-
-
-def explain(error: BaseException) -> str:
-    """On one line, with the place where it was raised."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
-    frames = [frame for frame in frames if not frame.filename.startswith(os.path.dirname(__file__))]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(outgoing(error).split())[:300]}{place}"
-
-
-def outgoing(value: object) -> str:
-    """The text of anything that users' code has made, without keys."""
-    hide_environment()  # anew, since that code may have added to it
-    return redact(str(value))
+    serving = loop.create_task(runtime.serve(link))
+    while not serving.done():
+        function, result = loop.run_until_complete(runtime.plain_calls.get())
+        result.set_result(caught(function))

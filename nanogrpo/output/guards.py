@@ -59,7 +59,7 @@ class Guards:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.steps = self.skipped_in_a_row = self.gradientless_in_a_row = self.drifting_steps = 0
-        self.errors = 0
+        self.warnings: Counter[str] = Counter()  # by kind
         self.last_error: str | None = None
         self.has_scored: set[str] = set()
         self.unscored: dict[str, set[int]] = defaultdict(set)  # until then, its groups with a failure, by first sample
@@ -78,10 +78,13 @@ class Guards:
 
     def check_scores(self, group: Group) -> None:
         for error in (score.error for score in group.scores.values() if score.error):
-            self.errors += 1
             self.last_error = error
-            if self.errors.bit_count() == 1:  # the 1st, 2nd, 4th and so on
-                say(f"warning: reward error number {self.errors}, on prompt {group.prompt.id}: {error}")
+            self.warn("reward error", f"on prompt {group.prompt.id}: {error}")
+
+    def warn(self, kind: str, text: str) -> None:
+        self.warnings[kind] += 1
+        if self.warnings[kind].bit_count() == 1:  # the 1st, 2nd, 4th and so on
+            say(f"warning: {kind} number {self.warnings[kind]}, {text}")
 
     def count_failures(self, group: Group) -> None:
         self.tries["reward", group.prompt.source].append(group.outcome == "failed")

@@ -50,7 +50,8 @@ class Means:
 
     def add_calls(self, prefix: str, group: Group) -> None:
         for transcript in group.transcripts.values():
-            self.add(f"{prefix}turns", [sum(message["role"] == "assistant" for message in transcript.messages)])
+            self.add(f"{prefix}turns", [len(transcript.turns)])
+            self.add(f"{prefix}sequences", [len(transcript.conversations)])
             self.add(f"{prefix}tool_calls", [len(transcript.calls)])
             for call in transcript.calls:
                 for outcome in "malformed", "error", "time-out":
@@ -92,8 +93,10 @@ class Sampled(Means):
         self.add_calls("", group)
         for name in "sampled_reward", f"source/{group.prompt.source}/reward":
             self.add_rewards(name, (score.reward for score in group.scores.values()))
-        self.add("sampled_response_length", (sample.drawn_length for sample in group.samples.values()))
-        self.add("sampled_cut_off_share", (not sample.finished for sample in group.samples.values()))
+        sequences = group.sequences
+        self.add("sampled_response_length", (sample.drawn_length for sample in sequences))
+        self.add("sampled_length_with_replies", (sample.response_length for sample in sequences if group.transcripts))
+        self.add("sampled_cut_off_share", (not sample.finished for sample in sequences))
         self.add_parts("", group)
 
     def add_skipped(self, source: str, reward: float, parts: dict[str, float]) -> None:
@@ -135,8 +138,8 @@ class Evaluated(Means):
                     self.add_rewards(f"eval/{source}/reward/{function}", [None] * count, function)
         self.add_prompt(source, hash(group.prompt.text), list(group.scores.values()))
         name = f"eval/{source}"
-        self.add(f"{name}/response_length", (sample.drawn_length for sample in group.samples.values()))
-        self.add(f"{name}/cut_off_share", (not sample.finished for sample in group.samples.values()))
+        self.add(f"{name}/response_length", (sample.drawn_length for sample in group.sequences))
+        self.add(f"{name}/cut_off_share", (not sample.finished for sample in group.sequences))
         self.add(f"{name}/error_share", (score.reward is None for score in group.scores.values()))
         self.add_parts(f"{name}/", group)
         self.add_calls(f"{name}/", group)
@@ -185,10 +188,10 @@ def kind_of(group: Group, config: Config) -> str:
 
 
 def of_batch(step: int, groups: list[Group]) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group.samples.values()]
+    samples = [sample for group in groups for sample in group.sequences]
     lengths = [sample.drawn_length for sample in samples]
     return {
-        "reward": fmean(sample.reward for sample in samples),
+        "reward": fmean(sample.reward for group in groups for sample in group.samples.values()),
         "response_tokens": sum(lengths),
         "response_length": fmean(lengths),
         "response_length_max": max(lengths),

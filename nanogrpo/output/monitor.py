@@ -355,6 +355,7 @@ def _summarize(line: dict[str, Any]) -> str:
     words = [f"reward {line.get('sampled_reward', line['reward']):.3f} ({in_brackets})"]
     formats = {
         "sampled_response_length": "length {:.0f}",
+        "sampled_length_with_replies": "with replies {:.0f}",
         "sampled_cut_off_share": "cut off {:.0%}",
         "dropped_group_share": "dropped {:.0%}",
         "turns": "turns {:.1f}",

@@ -44,6 +44,8 @@ EXPERIMENT_FLAGS -= {
     "reward_timeout",
     "reward_concurrency",
     "tool_workers",
+    "episode_workers",
+    "max_episodes",
     "tool_timeout",
 }
 # All that a run writes. config.json says whose the rest is, so it moves last.

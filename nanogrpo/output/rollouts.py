@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,13 @@ def append_text(path: Path, step: int, groups: list[Group]) -> None:
         by_reward = sorted(
             group.samples, key=lambda id: (group.scores[id].reward is not None, group.samples[id].reward)
         )
-        lines += [f"step {step}, prompt {group.prompt.id!r}: {group.outcome}", _quoted(group.prompt.text)]
+        said = {id: one.last for id, one in group.transcripts.items() if one.turns}  # an episode's, with its replies
+        prompt = next((one.prompt_text for one in said.values()), group.prompt.text)
+        lines += [f"step {step}, prompt {group.prompt.id!r}: {group.outcome}", _quoted(prompt)]
         for id in [by_reward[-1], by_reward[0]][: len(set(group.rewards))] or by_reward[:1]:
             cut_off = "" if group.samples[id].finished else ", cut off"
-            lines += [f"  reward {group.scores[id].reward}{cut_off}:", _quoted(group.responses.get(id, ""))]
+            text = said[id].text if id in said else group.responses.get(id, "")
+            lines += [f"  reward {group.scores[id].reward}{cut_off}:", _quoted(text)]
     with path.open("a", encoding="utf-8") as file:
         file.writelines(f"{printable(line)}\n" for line in lines)
 
@@ -53,29 +57,36 @@ def _quoted(text: str) -> str:
 def _records(step: int, group: Group) -> list[dict[str, Any]]:
     # A replayed file may not have said how it was sampled.
     knows_sampling = group.prompt.source != "replay" or next(iter(group.samples.values())).decoding.for_training
-    return [
-        {
-            "step": step,
-            "prompt_id": group.prompt.id,
-            "prompt_tokens": sample.prompt_tokens,
-            "response_tokens": sample.response_tokens,
-            "logprobs": sample.logprobs,
-            "per_token": sample.per_token,
-            "reward": group.scores[id].reward,
-            "prompt": group.prompt.text,
-            "response": group.responses.get(id, ""),
-            "answer": group.prompt.answer,
-            "finished": sample.finished,
-            "group": min(group.samples),  # tells two groups apart when a small data set repeats within a step
-            "version": sample.version,
-            **({"sampling": _sampling(sample.decoding)} if knows_sampling else {}),
-            **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
-            **({"messages": group.prompt.messages + turns.messages} if (turns := group.transcripts.get(id)) else {}),
-            **({"reward_parts": group.scores[id].parts} if group.scores[id].parts else {}),
-            **({"reward_logs": logs} if (logs := group.scores[id].metrics | group.scores[id].extra) else {}),
-        }
-        for id, sample in group.samples.items()
-    ]
+    records = []
+    for id, episode in group.samples.items():
+        score, transcript = group.scores[id], group.transcripts.get(id)
+        for index, sample in enumerate(episode.sequences):
+            record = {
+                "step": step,
+                "prompt_id": group.prompt.id,
+                "prompt_tokens": sample.prompt_tokens,
+                "response_tokens": sample.response_tokens,
+                "logprobs": sample.logprobs,
+                "per_token": sample.per_token,
+                "reward": score.reward,
+                "prompt": group.prompt.text,
+                "response": group.responses.get(id, ""),
+                "answer": group.prompt.answer,
+                "finished": sample.finished,
+                "group": min(group.samples),  # tells two groups apart when a small data set repeats within a step
+                "version": sample.version,
+                **({"sampling": _sampling(sample.decoding)} if knows_sampling else {}),
+                **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
+                **({"episode": id} if transcript or episode.earlier else {}),
+                **({"reward_parts": score.parts} if score.parts else {}),
+                **({"reward_logs": logs} if (logs := score.metrics | score.extra) else {}),
+            }
+            if transcript and transcript.conversations:
+                said = transcript.conversations[index]
+                record["messages"] = said.prompt + said.messages
+                record |= {"prompt": said.prompt_text, "response": transcript.response(index)}
+            records.append(record)
+    return records
 
 
 def _sampling(decoding: Decoding) -> dict[str, float]:
@@ -120,7 +131,7 @@ class RolloutFile:
                     raise UserError(f"{path}, line {number}, is over the limit of {most_bytes:,} bytes. Remove it.")
                 try:
                     record, sample = self.parse(line) if line.strip() else ({}, None)
-                    if sample and record["reward"] is not None:
+                    if sample:
                         if not self.offsets or record["step"] != step:
                             self.offsets.append(offset)
                             step = record["step"]
@@ -137,14 +148,16 @@ class RolloutFile:
         self.steps = len(self.offsets) - 1
         self.fingerprint = digest.hexdigest()
 
-    def parse(self, line: bytes) -> tuple[dict[str, Any], Sample]:
+    def parse(self, line: bytes) -> tuple[dict[str, Any], Sample | None]:
+        """A sample that could not be scored is left out."""
         try:
             record = orjson.loads(line)
         except orjson.JSONDecodeError:  # json also takes a byte-order mark, and half a Unicode character
             record = json.loads(line)
         _ = record["step"]
         _ = record["prompt_id"]
-        reward = record["reward"]
+        if (reward := record["reward"]) is None:
+            return record, None
         prompt = np.array(record["prompt_tokens"])
         response = np.array(record["response_tokens"])
         logprobs = np.array(record["logprobs"], np.float32)
@@ -153,7 +166,7 @@ class RolloutFile:
                 raise ValueError(
                     f"prompt_tokens and response_tokens must each list ids from 0 to {self.vocab_size - 1}"
                 )
-        if logprobs.shape != response.shape or not np.isfinite(logprobs).all() or not math.isfinite(reward or 0):
+        if logprobs.shape != response.shape or not np.isfinite(logprobs).all() or not math.isfinite(reward):
             raise ValueError("it needs a finite reward, and one finite log-prob for each response token")
         if len(prompt) + len(response) > self.context:
             raise ValueError(
@@ -163,7 +176,7 @@ class RolloutFile:
         if record.get("loss_mask") is not None:
             sample.inserted = _runs_of_zeros(record["loss_mask"], len(response))
         sample.finished = bool(record.get("finished", True))
-        sample.reward = reward or 0.0
+        sample.reward = reward
         sample.reward_parts = {name: float(value) for name, value in dict(record.get("reward_parts", {})).items()}
         for name, rows in dict(record.get("per_token", {})).items():
             array = np.array(rows)
@@ -204,14 +217,18 @@ class RolloutFile:
         return array if array.dtype.kind in "bi" else array.astype(np.float32)
 
     def batch(self, index: int) -> list[Group]:
-        """A sample that could not be scored is left out."""
         groups: dict[str, Group] = {}
+        first_ids: dict[str, int] = {}  # of each episode
         for id, (record, sample) in enumerate(self.parse(line) for line in self._lines(index) if line.strip()):
-            if record["reward"] is not None:
+            if sample:
                 text = str(record.get("prompt", ""))
                 answer = record.get("answer")
                 prompt = Prompt(record["prompt_id"], sample.prompt_tokens, text, answer, "replay")
                 group = groups.setdefault(repr((prompt.id, record.get("group"))), Group(id, prompt, {}, outcome="kept"))
+                if "episode" in record:
+                    id = first_ids.setdefault(repr((group.position, record["episode"])), id)
+                if before := group.samples.get(id):
+                    sample.earlier = (*before.earlier, replace(before, earlier=()))
                 sample.id = id
                 sample.version = index
                 group.samples[id] = sample

@@ -19,13 +19,14 @@ from transformers import PreTrainedConfig
 from nanogrpo.checkpoint import Commits, weight_checksums
 from nanogrpo.config import MOST_SAMPLES, Config
 from nanogrpo.coordinator import Coordinator
-from nanogrpo.data.chat import end_of_turn
+from nanogrpo.data.chat import end_of_turn, text_of
 from nanogrpo.data.held_out import hold_out
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data
 from nanogrpo.engine_check import EngineCheck
-from nanogrpo.environment.environment import Environment
+from nanogrpo.environment.episodes import Episodes
+from nanogrpo.environment.scoring import Scorer, correctness_of
 from nanogrpo.errors import STOP_SIGNALS, UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output.monitor import Monitor
@@ -39,7 +40,7 @@ from nanogrpo.policy.teacher import check_teacher
 from nanogrpo.queues import Exit, Post, Start
 from nanogrpo.runtime.replay import ReplayScheduler
 from nanogrpo.runtime.supervisor import Supervisor
-from nanogrpo.sample import Prompt
+from nanogrpo.sample import Prompt, Sample
 from nanogrpo.scheduler import Scheduler
 
 
@@ -72,7 +73,9 @@ class Startup:
     architecture: PreTrainedConfig
     supervisor: Supervisor
     cleanup: contextlib.ExitStack
-    environment: Any = None  # a replay has none
+    scorer: Any = None  # a replay has none
+    episodes: Any = None
+    epoch_size: int = 0
     users_files: list[Path] = field(default_factory=list)  # those that shape what is learned
     inputs: dict[str, str] = field(default_factory=dict)  # digests of what else may change between two starts
     functions: dict[str, list[str]] = field(default_factory=dict)  # the rewards' names, by source
@@ -122,7 +125,16 @@ class Startup:
         commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
         check = EngineCheck(scheduler)
         coordinator = Coordinator(
-            scheduler, check, self.environment, monitor, self.supervisor, commits, self.architecture
+            scheduler,
+            check,
+            monitor,
+            self.supervisor,
+            commits,
+            self.architecture,
+            self.scorer,
+            self.episodes,
+            self.text_of,
+            self.epoch_size,
         )
 
         self.supervisor.send_all(Start(str(out.path), out.step, self.eos_ids))
@@ -133,6 +145,9 @@ class Startup:
     def post(self, key: int, event: Any) -> None:
         """From any thread of this process."""
         self.supervisor.post.inbox.put((key, time.time(), event))
+
+    def text_of(self, sample: Sample) -> str:
+        return text_of(self.tokenizer, sample.response_tokens, sample.finished, self.eos_ids, self.config.stop)
 
     def training(self) -> tuple[Scheduler, OutDir]:
         config = self.config
@@ -149,7 +164,10 @@ class Startup:
         last_step = config.steps or last_step
         self.flat_prompts = FlatPrompts(data.prompt_at, out.path, cursor) if config.skip_flat else None
         stream = self.flat_prompts or data
-        return Scheduler(config, self.plan, stream.prompt_at, last_step, end, evaluation, out.step, cursor), out
+        scheduler = Scheduler(
+            config, self.plan, stream.prompt_at, last_step, end, evaluation, out.step, cursor, data.setups
+        )
+        return scheduler, out
 
     def replay(self) -> tuple[Scheduler, OutDir]:
         config = self.config
@@ -172,27 +190,41 @@ class Startup:
         )
         pretrained.check_weights(config.model, self.architecture)
         folder = config.out or f"{default_out(config)}-samples-{time.strftime('%Y%m%d-%H%M%S')}"
-        scheduler = Scheduler(config, self.plan, data.prompt_at, last_step=0, evaluation=prompts)
+        scheduler = Scheduler(config, self.plan, data.prompt_at, last_step=0, evaluation=prompts, episodic=data.setups)
         return scheduler, OutDir(replace(config, out=folder), None)
 
     def load_data(self, config: Config) -> Data:
-        environment = self.environment = Environment(config, self.tokenizer, self.eos_ids, self.post)
-        self.cleanup.callback(environment.close)
+        if config.has_turns:
+            self.episodes = Episodes(config, self.tokenizer, self.eos_ids, self.post)
+            self.cleanup.callback(self.episodes.pool.close)
         if getattr(self.tokenizer, "was_mislabelled", False):
             say("tokenizer: the class that its config names would garble text, so tokenizer.json is used as it is")
-        data = load_data(config, self.tokenizer, environment.schemas)
-        environment.start(data)
-        hold_out(data, config, environment.deciding_columns)
+        data = load_data(config, self.tokenizer, self.episodes and self.episodes.describe)
+        scorer = self.scorer = Scorer(config, data.rewards, self.post)
+        self.cleanup.callback(scorer.pool.close)
+        deciding_columns: set[str] = set()  # those that users' code asks for by name
+        for source, columns in data.columns.items():
+            deciding_columns.update(*(function.columns_needed for function in scorer.functions[source]))
+            if setup := data.setups.get(source):
+                self.episodes.add_source(source, setup, columns, data.rewards[source], scorer)
+                deciding_columns.update(*self.episodes.programs[setup].parameters.values())
+            else:
+                scorer.check(source, columns)
+        for program in self.episodes.programs.values() if self.episodes else ():
+            if program.description:
+                say(program.description)
+        hold_out(data, config, deciding_columns)
         say(data.describe())
         for source in data.evaluations or ([] if self.plan.trainers else data.train):
-            if config.given_pass_reward is None and len(environment.reward_names(source)) > 1:
-                if function := environment.correctness(source):
+            if config.given_pass_reward is None and len(scorer.functions[source]) > 1:
+                if function := correctness_of(scorer.functions[source]):
                     say(f"{source}: for pass@k, a sample passes if {function} gives it 1. See --pass-reward.")
                 else:
                     say(f"{source}: no pass@k. For that, add ,correctness=true to one reward, or pass --pass-reward.")
-        self.users_files += environment.files
+        self.users_files += sorted({file for one in (scorer, self.episodes) if one for file in one.pool.users_files})
+        self.epoch_size = data.epoch_size
         self.inputs |= {f"the evaluation set {name}": digest for name, digest in data.evaluation_digests.items()}
-        self.functions = {source: environment.reward_names(source) for source in data.rewards}
+        self.functions = {source: [one.name for one in some] for source, some in scorer.functions.items()}
         self.unsampled = data.unsampled
         return data
 

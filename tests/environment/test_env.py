@@ -1,22 +1,20 @@
 """--env, what rewards see of an episode, and dense rewards."""
 
+import asyncio
 import json
 import os
-import queue
 import random
 import signal
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from test_turns import QUESTION, call, letter_by_letter, template, tokenizer  # noqa: F401
+from test_turns import call, template, tokenizer  # noqa: F401
 
 import envs_for_tests
 import tiny
@@ -26,11 +24,12 @@ from launch import ROOT, Job, lines, run, run_many
 from nanogrpo.config import Config
 from nanogrpo.data.chat import decode
 from nanogrpo.environment.dialect import Dialect
-from nanogrpo.environment.environment import Environment
+from nanogrpo.environment.reward_calls import Attempt, RewardCall
 from nanogrpo.environment.reward_specs import load_rewards
-from nanogrpo.environment.scoring import Attempt, call_rewards
+from nanogrpo.environment.worker import caught
 from nanogrpo.errors import UserError
-from nanogrpo.sample import Decoding, Group, Prompt, Sample, Transcript
+from nanogrpo.sample import Prompt, Transcript, Turn
+from scripted import QUESTION, Stage, letter_by_letter, play_here
 
 FILE = envs_for_tests.__file__
 GAME = ROOT / "examples/guessing_game.py"
@@ -46,39 +45,14 @@ LLAMA_TOKENS = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>",
 
 
 def start(config, tokenizer, rewards=(f"{FILE}:turns_seen",)):  # noqa: F811
-    events = queue.SimpleQueue()
-    environment = Environment(config, tokenizer, [tokenizer.eos_token_id], lambda _, event: events.put(event))
-    environment.events = events
-    environment.start(SimpleNamespace(epoch_size=1, columns={"set": {"City"}}, rewards={"set": rewards}))
-    return environment
+    return Stage(config, tokenizer, rewards)
 
 
 @pytest.fixture(scope="module")
 def environment(tokenizer):  # noqa: F811
     tokenizer.add_special_tokens({"additional_special_tokens": LLAMA_TOKENS, "bos_token": LLAMA_TOKENS[0]})
-    with closing(start(CONFIG, tokenizer)) as running:
+    with start(CONFIG, tokenizer) as running:
         yield running
-
-
-def play(environment, turns, ending="<|im_end|>", limit=10_000):
-    """As the coordinator would. Returns the sample, its transcript and its score."""
-    tokenizer = environment.tokenizer  # noqa: F811
-    text = tokenizer.apply_chat_template(
-        QUESTION, tools=environment.schemas, add_generation_prompt=True, tokenize=False
-    )
-    prompt = Prompt("0", np.array(tokenizer.encode(text), np.int32), text, "5", "set", {"City": "Oslo"}, QUESTION)
-    sample = Sample(0, prompt.tokens, Decoding(limit))
-    group = Group(0, prompt, {0: sample})
-    for turn in turns:
-        drawn = letter_by_letter(tokenizer, turn) + tokenizer.encode(ending)
-        tokens, logprobs = np.append(sample.response_tokens, drawn), np.append(sample.logprobs, [-1] * len(drawn))
-        sample = replace(sample, response_tokens=tokens.astype(np.int32), logprobs=logprobs, finished=True)
-        if environment.take_turn(sample, group):
-            sample = environment.events.get(timeout=60)
-        if not sample.tokens_left:
-            break
-    environment.score(sample, group, 0, 1, 0)
-    return sample, group.transcripts[0], environment.events.get(timeout=60)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3", "llama3_1", "smollm2", "plain"])
@@ -87,10 +61,8 @@ def test_the_tokens_between_three_turns_are_the_templates(environment, monkeypat
     monkeypatch.setattr(tokenizer, "chat_template", {"smollm2": SMOLLM2, "plain": PLAIN}.get(name) or template(name))
     closing_token = "<|eot_id|>" if "llama" in name else "<|im_end|>"
     eos = tokenizer.encode(closing_token)
-    monkeypatch.setattr(environment.turns, "eos_ids", eos)
-    monkeypatch.setattr(environment.turns, "dialect", Dialect(tokenizer, CONFIG, [], eos))
     turns = ["First", "Second", "end"]
-    sample, transcript, score = play(environment, turns, closing_token)
+    sample, transcript = play_here(CONFIG, tokenizer, turns, eos_ids=eos, ending=closing_token)
 
     messages = list(QUESTION)
     for number, (turn, (start, end)) in enumerate(zip(turns, sample.inserted), 1):
@@ -99,56 +71,57 @@ def test_the_tokens_between_three_turns_are_the_templates(environment, monkeypat
         assert sample.response_tokens[start - (name != "plain") : end].tolist() == tokenizer.encode(after)
     drawn = [token for turn in turns for token in letter_by_letter(tokenizer, turn) + eos]
     assert sample.response_tokens[sample.loss_mask].tolist() == drawn and len(sample.inserted) == 2 and sample.finished
-    assert score.reward == 10 * 3 + 6 and [one["role"] for one in transcript.messages][-2:] == ["user", "assistant"]
+    assert [one["role"] for one in transcript.last.messages][-2:] == ["user", "assistant"]
+    assert environment.play(turns)[2].reward == 10 * 3 + 6
 
 
 def test_a_reply_stays_text_and_may_be_empty(environment):
-    sample, _, _ = play(environment, ["special", "empty", "end"])
+    sample, _, _ = environment.play(["special", "empty", "end"])
     special, empty = (sample.response_tokens[start:end].tolist() for start, end in sample.inserted)
     assert "<|im_end|> <|eot_id|>" in decode(environment.tokenizer, special)
     assert special.count(environment.tokenizer.eos_token_id) == empty.count(environment.tokenizer.eos_token_id) == 1
 
 
 def test_it_sees_the_turn_after_the_last_reply_but_adds_nothing_to_it(environment):
-    sample, _, score = play(environment, ["on"] * 9)
+    sample, _, score = environment.play(["on"] * 9)
     assert len(sample.inserted) == 3 and sample.finished and score.reward == 10 * 4 + 8
-    sample, _, _ = play(environment, ["on"] * 9, limit=10)
+    sample, _, _ = environment.play(["on"] * 9, limit=10)
     assert sample.response_length == 10 and not sample.finished
 
 
 @pytest.mark.parametrize(
     ("turn", "cause"),
-    [("raise", "the board is gone"), ("crash", "worker died"), ("hang", "longer than 2"), ("number", "type int")],
+    [("raise", "the board is gone"), ("hang", "longer than 2"), ("number", "type int")],
 )
 def test_an_environment_that_fails_fails_the_score_and_the_model_is_not_told(environment, turn, cause):
-    sample, transcript, score = play(environment, ["on", turn, "on"])
+    sample, transcript, score = environment.play(["on", turn, "on"])
     assert score.reward is None and score.error.startswith("--env") and cause in score.error
-    assert len(sample.inserted) == 1 and transcript.messages[-1]["content"] == turn
+    assert len(sample.inserted) == 1 and transcript.last.messages[-1]["content"] == turn
 
 
 def test_with_tools_it_gets_the_other_turns_and_a_tool_can_end_the_episode(tokenizer, tmp_path):  # noqa: F811
     """The reward lies in another folder than the class in the state."""
     (tmp_path / "own.py").write_text("def judge(state): return state['tally'].turns + float(state['submitted'])")
     config = replace(CONFIG, tools=(f"{tools_for_tests.__file__}:add", f"{FILE}:submit"))
-    with closing(start(config, tokenizer, (f"{tmp_path}/own.py:judge",))) as environment:
+    with start(config, tokenizer, (f"{tmp_path}/own.py:judge",)) as environment:
         turns = [call("add", a=2, b=3), "on", call("submit", text="0.5") + call("submit", text="9"), "on"]
-        sample, transcript, score = play(environment, turns)
-    assert [one["role"][0] for one in transcript.messages] == list("atauatt") and score.reward == 1.5
+        sample, transcript, score = environment.play(turns)
+    assert [one["role"][0] for one in transcript.last.messages] == list("atauatt") and score.reward == 1.5
     assert [decode(tokenizer, sample.response_tokens[start:end]) for start, end in sample.inserted] == [
         "\n<|im_start|>user\n<tool_response>\n5\n</tool_response><|im_end|>\n<|im_start|>assistant\n",
         "\n<|im_start|>user\nTurn 1 in Oslo.\nDone.<|im_end|>\n<|im_start|>assistant\n",
     ]
-    assert sample.finished and transcript.messages[-2]["content"] == "Thank you."
+    assert sample.finished and transcript.last.messages[-2]["content"] == "Thank you."
 
 
-def test_what_nothing_can_supply_is_refused(tokenizer, monkeypatch):  # noqa: F811
+def test_what_nothing_can_supply_is_refused(environment, tokenizer, monkeypatch):  # noqa: F811
     with pytest.raises(UserError, match="--env .*:hanging needs 'answer', which is no column of set"):
         start(replace(CONFIG, env=f"{FILE}:hanging"), tokenizer)
-    with pytest.raises(UserError, match="needs 'state'.* Only --tools and --env keep a state"):
-        start(replace(CONFIG, env=None), tokenizer)
+    with pytest.raises(UserError, match="needs 'state'.* Only --tools, --env and --episode keep a state"):
+        environment.scorer.check("set", {"City"})
     monkeypatch.setattr(tokenizer, "chat_template", None)
     with pytest.raises(UserError, match="chat template of .* is missing"):
-        Dialect(tokenizer, CONFIG, [], [])
+        _ = Dialect(tokenizer, CONFIG, [], []).closing_before_user
 
 
 RETURNS = None
@@ -162,11 +135,14 @@ def last_said(messages):
     return len(messages[-1]["content"])
 
 
-def part_of(name, transcript=None, row=None, mask=(1, 1, 0, 0, 1, 0, 1, 1, 1)):
+def part_of(name, transcript=None, row=None):
+    async def call(function):
+        return caught(function)
+
     prompt = Prompt("0", None, "?", None, "a", row or {}, QUESTION)
-    attempt = Attempt(prompt, "four", np.arange(len(mask)), np.array(mask, bool), True, 99, transcript=transcript)
-    [[part]] = call_rewards([name], [attempt], load_rewards({"a": (f"{__name__}:{name}",)}))
-    return part
+    attempt = Attempt(prompt, "four", np.arange(6), 9, True, 99, transcript=transcript)
+    [reward] = load_rewards({"a": (f"{__name__}:{name}",)})["a"]
+    return asyncio.run(RewardCall(reward, [attempt]).run(call))[0]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +158,7 @@ def part_of(name, transcript=None, row=None, mask=(1, 1, 0, 0, 1, 0, 1, 1, 1)):
 )
 def test_a_dense_reward(returned, expected):
     globals()["RETURNS"] = returned
-    part = part_of("returning", Transcript())
+    part = part_of("returning", Transcript(turns=[Turn(0, length, "") for length in (2, 1, 3)]))
     if isinstance(expected, str):
         assert expected in part.error
     else:

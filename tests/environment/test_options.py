@@ -12,11 +12,12 @@ from test_scoring import scorer
 
 from nanogrpo.config import Config
 from nanogrpo.data.sources import load_data
+from nanogrpo.environment.episode import UsersCode
+from nanogrpo.environment.imports import explain
 from nanogrpo.environment.reward_specs import load_rewards, split_options
-from nanogrpo.environment.tools import load_tools
-from nanogrpo.environment.worker import explain
 from nanogrpo.errors import UserError
 from nanogrpo.redaction import hide_options, public, public_spec, redact, was_stored_as
+from nanogrpo.sample import Setup
 
 
 @pytest.fixture(autouse=True)
@@ -163,7 +164,7 @@ def test_nor_does_that_of_a_source_or_a_tool(spec):
     spec = spec.replace("@@", KEY, 1)
     tokenizer = SimpleNamespace(chat_template=None)
     hide_options({"data": [spec], "tools": [spec]})
-    for load in lambda: load_data(Config(data=(spec,)), tokenizer), lambda: load_tools((spec,)):
+    for load in lambda: load_data(Config(data=(spec,)), tokenizer), lambda: UsersCode(Setup((spec,))):
         with pytest.raises(UserError) as refusal:
             load()
         assert "Zq8" not in redact(str(refusal.value))

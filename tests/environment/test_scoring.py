@@ -18,7 +18,9 @@ import pytest
 from test_data import load, user, write
 
 from nanogrpo.config import Config
-from nanogrpo.environment.scoring import Attempt, Scorer, TrainerState, correctness_of
+from nanogrpo.data.chat import opened_thinking
+from nanogrpo.environment.reward_calls import Attempt, TrainerState
+from nanogrpo.environment.scoring import Scorer, correctness_of
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Score
 
@@ -75,7 +77,7 @@ def file(tmp_path):
 
 
 def attempt(response, prompt=PROMPT, limit=1024, **more):
-    return Attempt(prompt, response, TOKENS, np.ones(3, bool), True, limit, **more)
+    return Attempt(prompt, opened_thinking(prompt.text) + response, TOKENS, 3, True, limit, **more)
 
 
 @contextlib.contextmanager
@@ -93,8 +95,8 @@ def scorer(rewards, data=None, workers=1, **flags):
         return [got[key] for key in range(len(responses))]
 
     try:
-        if data:
-            running.check(data.columns)
+        for source, columns in data.columns.items() if data else ():
+            running.check(source, columns)
         yield score
     finally:
         running.pool.close()
@@ -241,15 +243,15 @@ def test_workers_outlive_the_jobs_signals(file):
         assert score("time.sleep(0.1) or os.getpid()")[0].reward == pid
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a worker that is stuck in C code")
 def test_a_worker_stuck_in_c_ends_with_its_owner(file, tmp_path):
     script = f"""if True:
         import os, time, numpy as np
         from nanogrpo.config import Config
-        from nanogrpo.environment.scoring import Attempt, Prompt, Scorer
+        from nanogrpo.environment.scoring import Attempt, Scorer
+        from nanogrpo.sample import Prompt
         scorer = Scorer(Config(reward_workers=1), dict(a=("{file}:evaluates",)), print)
         prompt, tokens = Prompt("0", np.zeros(1), "", None, "a"), np.zeros(1, bool)
-        scorer.submit(0, Attempt(prompt, "stuck_in_c('{tmp_path}/stuck')", tokens, tokens, True, 9), [0])
+        scorer.submit(0, Attempt(prompt, "stuck_in_c('{tmp_path}/stuck')", tokens, 1, True, 9), [0])
         while not os.path.exists("{tmp_path}/stuck"):
             time.sleep(0.05)
         print(flush=True)
@@ -258,9 +260,9 @@ def test_a_worker_stuck_in_c_ends_with_its_owner(file, tmp_path):
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE
     ) as owner:
         owner.stdout.readline()
-        (worker,) = psutil.Process(owner.pid).children(recursive=True)
+        started = psutil.Process(owner.pid).children(recursive=True)
         owner.kill()
-    assert ends(worker.pid)
+    assert [ends(process.pid) for process in started] == [True, True]
 
 
 def test_every_function_sees_the_thinking_that_the_template_opened(file):
@@ -445,3 +447,24 @@ def test_which_of_several_functions_says_what_is_right():
     assert among("mine") == "mine" and among("accuracy", "overlong", "math") == "math"
     assert among("math", "passes_tests!") == "passes_tests"
     assert among("correct_language", "passes_tests") is None and among("math", "choice") is None
+
+
+def test_a_plain_reward_may_run_a_loop_of_its_own_and_use_signals(file):
+    file.write_text("""
+import asyncio, signal
+asyncio.run(asyncio.sleep(0))
+def mine(response):
+    signal.signal(signal.SIGALRM, print)
+    return asyncio.run(asyncio.sleep(0, 1))
+""")
+    with scorer([f"{file}:mine"]) as score:
+        assert [one.reward for one in score("a", "b")] == [1, 1]
+
+
+def test_too_few_file_descriptors_are_named(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(24, "Too many open files")
+
+    monkeypatch.setattr(subprocess, "Popen", refuse)
+    with pytest.raises(UserError, match="cannot start a worker.*Too many open files"), scorer(["format"]):
+        pass

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import queue
 import sys
 import time
 from dataclasses import replace
@@ -23,17 +22,14 @@ from nanogrpo.config import Config
 from nanogrpo.data.chat import decode, without_overhang
 from nanogrpo.data.sources import load_data
 from nanogrpo.environment.dialect import JSON_IN_TAGS, Dialect
-from nanogrpo.environment.environment import Environment
-from nanogrpo.environment.scoring import Attempt
-from nanogrpo.environment.tools import describe_tools
-from nanogrpo.environment.turns import Turns
+from nanogrpo.environment.episode import UsersCode
 from nanogrpo.errors import UserError
-from nanogrpo.sample import Decoding, Group, Prompt, Sample
+from nanogrpo.sample import Decoding, Sample, Setup
 from nanogrpo.sampler import StopStrings
+from scripted import QUESTION, Stage, letter_by_letter, play_here
 
 NAMES = "add", "echo", "count", "fail"
 CONFIG = Config(tools=tuple(f"{tools_for_tests.__file__}:{name}" for name in NAMES), tool_timeout=5, max_turns=3)
-QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 
 
 def templates():
@@ -67,51 +63,33 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def running(tokenizer):
-    events = queue.SimpleQueue()
-    turns = Turns(CONFIG, tokenizer, [tokenizer.eos_token_id], lambda *event: events.put(event))
-    first = turns.pool._first._process
-    yield turns, events
-    turns.pool.close()
+    """The tools, in this process."""
+    schemas = UsersCode(Setup(CONFIG.tools)).schemas
+    return SimpleNamespace(tokenizer=tokenizer, eos_ids=[tokenizer.eos_token_id], schemas=schemas)
+
+
+@pytest.fixture(scope="module")
+def stage(tokenizer):
+    with Stage(CONFIG, tokenizer) as started:
+        first = started.episodes.pool.workers[0].process
+        yield started
     assert first.poll() is not None
 
 
 def dialect_of(running, tokenizer, config=CONFIG):
-    return Dialect(tokenizer, config, running[0].schemas, [tokenizer.eos_token_id])
+    return Dialect(tokenizer, config, running.schemas, [tokenizer.eos_token_id])
 
 
 def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def letter_by_letter(tokenizer, text):
-    """Tokens that encoding their text would never give."""
-    return [token for letter in text for token in tokenizer.encode(letter)]
+def play(running, turns, **options):
+    return play_here(CONFIG, running.tokenizer, turns, eos_ids=running.eos_ids, **options)
 
 
-def play(running, turns, limit=10_000, ending="<|im_end|>", question=QUESTION):
-    tools, events = running
-    tokenizer = tools.tokenizer
-    text = tokenizer.apply_chat_template(question, tools=tools.schemas, add_generation_prompt=True, tokenize=False)
-    prompt = Prompt("0", np.array(tokenizer.encode(text), np.int32), text, "5", "set", {"City": "Oslo"}, question)
-    sample, group = Sample(0, prompt.tokens, Decoding(limit)), Group(0, prompt, {})
-    for turn in turns:
-        drawn = letter_by_letter(tokenizer, turn) + tokenizer.encode(ending)
-        tokens = np.append(sample.response_tokens, drawn).astype(np.int32)
-        sample = replace(
-            sample, response_tokens=tokens, logprobs=np.append(sample.logprobs, [-1] * len(drawn)), finished=True
-        )
-        if not tools.take(sample, group):
-            break
-        _, sample = events.get(timeout=60)
-        if isinstance(sample, Exception):
-            raise sample
-        if not sample.tokens_left:
-            break
-    return sample, group
-
-
-def results(group):
-    return [message["content"] for message in group.transcripts[0].messages if message["role"] == "tool"]
+def results(transcript):
+    return [message["content"] for message in transcript.last.messages if message["role"] == "tool"]
 
 
 SCRIPTS = {
@@ -133,7 +111,7 @@ def test_the_tokens_between_turns_are_the_templates(running, tokenizer, monkeypa
     monkeypatch.setattr(tokenizer, "chat_template", template(name))
     thinking = "<think>\nHm.\n</think>\n\n" * (name == "qwen3")
     turns = [thinking + "\n".join(call(tool, **given) for tool, given, _ in calls) for calls in SCRIPTS[script]]
-    sample, group = play(running, [*turns, thinking + "It is 5."])
+    sample, transcript = play(running, [*turns, thinking + "It is 5."])
 
     messages = list(QUESTION)
     for calls in SCRIPTS[script]:
@@ -141,7 +119,7 @@ def test_the_tokens_between_turns_are_the_templates(running, tokenizer, monkeypa
         messages += [{"role": "assistant", "content": thinking, "tool_calls": made}]
         messages += [{"role": "tool", "content": result} for *_, result in calls]
     messages += [{"role": "assistant", "content": thinking + "It is 5."}]
-    whole = tokenizer.apply_chat_template(messages, tools=running[0].schemas, tokenize=False)
+    whole = tokenizer.apply_chat_template(messages, tools=running.schemas, tokenize=False)
     assert decode(tokenizer, sample.tokens) + "\n" == whole
 
     eos = [tokenizer.eos_token_id]
@@ -155,18 +133,18 @@ def test_the_tokens_between_turns_are_the_templates(running, tokenizer, monkeypa
         assert " ".join(map(str, ["", *sample.response_tokens[start - 1 : end - 2]])) in expected
         between = sample.response_tokens[start:end].tolist()
         assert between == tokenizer.encode(decode(tokenizer, between))
-    assert len(sample.inserted) == len(turns) and group.transcripts[0].last_turn == thinking + "It is 5."
+    assert len(sample.inserted) == len(turns) and transcript.turns[-1].text == thinking + "It is 5."
 
 
-def test_the_schema_is_transformers_own_less_what_we_supply(running):
-    schemas = {schema["function"]["name"]: schema for schema in running[0].schemas}
+def test_the_schema_is_transformers_own_less_what_we_supply(running, stage):
+    schemas = {schema["function"]["name"]: schema for schema in running.schemas}
     assert all(
         schemas[name] == transformers.utils.get_json_schema(getattr(tools_for_tests, name)) for name in ("add", "echo")
     )
     assert schemas["count"]["function"]["parameters"]["properties"] == {}
-    assert "count: the model gives nothing; hidden from it" in running[0].describe()
+    assert "count: the model gives nothing; hidden from it" in stage.program.description
     with pytest.raises(UserError, match="count needs 'city', which is no column of set"):
-        running[0].check({"set": {"town"}})
+        stage.episodes.add_source("set", Setup(CONFIG.tools), {"town"}, (), stage.scorer)
 
 
 @pytest.mark.parametrize(
@@ -179,17 +157,16 @@ def test_the_schema_is_transformers_own_less_what_we_supply(running):
         (call("add", a=1), "arguments of add are: a, b", "malformed"),
         (call("count", city="Rome"), "arguments of count are: none", "malformed"),
         (call("fail", how="raise"), "ValueError: no such thing", "error"),
-        (call("fail", how="crash"), "crashed", "error"),
         (call("fail", how="hang"), "longer than 5 seconds", "time-out"),
         (call("echo", text="ab", times=10**6), "ab\n[cut to 4,000 characters]\nab", "ok"),
         (call("echo", text="\ud800"), "?", "ok"),
     ],
 )
-def test_what_goes_wrong_becomes_a_message_and_is_counted(running, turn, said, outcome):
-    sample, group = play(running, [turn, "Oh."])
-    assert said in results(group)[0] and len(results(group)[0]) < 4100 and sample.finished
-    assert [one.outcome for one in group.transcripts[0].calls] == [outcome]
-    assert (sample.response_tokens[~sample.loss_mask] == running[0].tokenizer.eos_token_id).sum() == 1
+def test_what_goes_wrong_becomes_a_message_and_is_counted(running, stage, turn, said, outcome):
+    sample, transcript, _ = stage.play([turn, "Oh."])
+    assert said in results(transcript)[0] and len(results(transcript)[0]) < 4100 and sample.finished
+    assert [one.outcome for one in transcript.calls] == [outcome]
+    assert (sample.response_tokens[~sample.loss_mask] == running.tokenizer.eos_token_id).sum() == 1
     time.sleep(0.2 * (outcome == "time-out"))
     assert not any(process.info["cmdline"] == ["sleep", "612.5"] for process in psutil.process_iter(["cmdline"]))
 
@@ -200,10 +177,9 @@ def test_the_files_of_a_run_are_the_tools_and_the_rewards_with_what_they_import(
     for name in "index", "grader", "unused":
         (tmp_path / f"{name}.py").touch()
     config = Config(tools=(f"{tmp_path}/tool.py:look",), reward_workers=1)
-    data = SimpleNamespace(rewards={"set": (f"{tmp_path}/reward.py:mine",)}, columns={"set": set()}, epoch_size=1)
-    with contextlib.closing(Environment(config, tokenizer, [tokenizer.eos_token_id], print)) as environment:
-        environment.start(data)
-    assert [file.stem for file in environment.files] == ["grader", "index", "reward", "tool"]
+    with Stage(config, tokenizer, [f"{tmp_path}/reward.py:mine"]) as stage:
+        files = stage.scorer.pool.users_files + stage.episodes.pool.users_files
+    assert [file.stem for file in files] == ["grader", "reward", "index", "tool"]
 
 
 def test_special_tokens_in_a_result_stay_text(running, tokenizer):
@@ -225,25 +201,24 @@ def test_the_limits_on_turns_and_tokens_and_calls_that_are_none(running, tokeniz
     assert (stopped.response_tokens == ended.response_tokens).all() and stopped.drawn_length == ended.drawn_length - 1
 
 
-def test_a_tools_output_earns_nothing_but_fills_the_answer(running, tokenizer, tmp_path):
-    (tmp_path / "mine.py").write_text("def drawn(response_tokens): return len(response_tokens)")
-    specs = "math", "overlong", "overlong,buffer=900", f"{tmp_path}/mine.py:drawn"
-    scores = queue.SimpleQueue()
-    environment = Environment(Config(reward_workers=1), tokenizer, running[0].eos_ids, lambda _, one: scores.put(one))
-
-    def parts(sample, group):
-        environment.score(sample, replace(group, samples={0: sample}), 0, 1, 0)
-        return scores.get(timeout=60).parts
-
-    with contextlib.closing(environment):
-        environment.start(SimpleNamespace(rewards={"set": specs}, columns={"set": {"answer"}}, epoch_size=1))
-        sample, group = play(running, [call("echo", text="@boxed{5}", times=1).replace("@", "\\u005c"), "I see."])
-        assert parts(sample, group)["math"] == 0 and parts(sample, replace(group, transcripts={}))["math"] == 1
+def test_a_tools_output_earns_nothing_but_fills_the_answer(tokenizer, tmp_path):
+    (tmp_path / "mine.py").write_text("""
+def drawn(response_tokens): return len(response_tokens)
+def ours(response): return "boxed{5}" in response.replace("u005cboxed", "")
+def trl(completions): return [ours(one) for one in completions]
+def verl(solution_str): return ours(solution_str) and "<|im_end|>" not in solution_str
+""")
+    specs = ["math", "overlong", "overlong,buffer=900"]
+    specs += [f"{tmp_path}/mine.py:{name}" for name in ("drawn", "ours", "trl", "verl")]
+    with Stage(replace(CONFIG, reward_workers=1), tokenizer, specs, ["city", "answer"]) as stage:
+        parts = stage.play([call("echo", text="@boxed{5}", times=1).replace("@", "\\u005c"), "I see."])[2].parts
+        assert [parts[name] for name in ("math", "ours", "trl", "verl")] == [0, 0, 0, 1]
+        assert stage.play([call("add", a=1, b=1), "\\boxed{5}"])[2].parts["math"] == 1
         turn = call("echo", text="7", times=3000)
         expected = {"math": 0, "overlong": -1, "overlong-2": -1, "drawn": len(turn) + 1}
-        assert parts(*play(running, [turn], limit=1000)) == expected
-        sample, group = play(running, [call("echo", text="7", times=750), "So."], limit=1000)
-        assert sample.finished and parts(sample, group)["overlong"] == (800 - sample.response_length) / 200 < 0
+        assert stage.play([turn], limit=1000)[2].parts.items() >= expected.items()
+        sample, _, score = stage.play([call("echo", text="7", times=750), "So."], limit=1000)
+        assert sample.finished and score.parts["overlong"] == (800 - sample.response_length) / 200 < 0
 
 
 @pytest.mark.parametrize(("name", "thinks"), [("qwen3", False), ("qwen3_thinking_2507", True)])
@@ -265,14 +240,12 @@ CALLS_IN_TEXT = (  # as in SmolLM3's and Granite 3's templates, `tool_calls` is 
 
 
 def test_a_template_that_expects_calls_in_the_turns_text(running, tokenizer, monkeypatch):
-    tools = running[0]
     monkeypatch.setattr(tokenizer, "chat_template", CALLS_IN_TEXT)
-    monkeypatch.setattr(tools, "dialect", dialect_of(running, tokenizer))
     turn = call("add", a=2, b=3) + call("add", a=1, b=1)
     sample, _ = play(running, [turn, "It is 5."])
     said = [("assistant", turn), ("tool", "5"), ("tool", "2"), ("assistant", "It is 5.")]
     messages = QUESTION + [{"role": role, "content": content} for role, content in said]
-    whole = tokenizer.apply_chat_template(messages, tools=tools.schemas, tokenize=False)
+    whole = tokenizer.apply_chat_template(messages, tools=running.schemas, tokenize=False)
     assert decode(tokenizer, sample.tokens) + "\n" == whole
 
     monkeypatch.setattr(tokenizer, "chat_template", CALLS_IN_TEXT.replace("<tool_call>", "<|call|>"))
@@ -293,12 +266,12 @@ def test_a_template_or_a_tool_that_cannot_work_is_refused(running, tokenizer, mo
     for spec, cause in (
         ("add", "file.py:"),
         (f"{file}:untyped", "needs type hints"),
+        (f"{file}:submit", "describes answer"),
+        (f"{file}:bracketed", r"Write 'query:' for 'query \(str\):', without the type in brackets"),
+        (f"{file}:Tally", "is a class. Give it as --env"),
     ):
         with pytest.raises(UserError, match=cause):
-            Turns(Config(tools=(spec,)), tokenizer, [], print)
-    assert "describes answer" in str(describe_tools({"submit": tools_for_tests.submit}))
-    refusal = str(describe_tools({"bracketed": tools_for_tests.bracketed}))
-    assert "Write 'query:' for 'query (str):', without the type in brackets" in refusal
+            UsersCode(Setup((spec,)))
 
 
 # What their models' generation_config.json stop at. Any other template is given the tokenizer's own EOS, </s>.
@@ -321,9 +294,9 @@ def by_byte(chat_template, **more):
 def speaking(running, tokenizer):
     with pytest.MonkeyPatch.context() as patch:
         eos_ids = tokenizer.convert_tokens_to_ids(ENDS)
-        patch.setattr(running[0], "dialect", Dialect(tokenizer, CONFIG, running[0].schemas, eos_ids))
-        patch.setattr(running[0], "tokenizer", tokenizer)
-        patch.setattr(running[0], "eos_ids", eos_ids)
+        Dialect(tokenizer, CONFIG, running.schemas, eos_ids)
+        patch.setattr(running, "tokenizer", tokenizer)
+        patch.setattr(running, "eos_ids", eos_ids)
         yield
 
 
@@ -355,7 +328,7 @@ def two_turns(tokenizer, schemas, question):
 def test_every_template_of_trls_gives_its_own_text_between_turns_or_is_refused_with_the_cause(running):
     from trl.chat_template_utils import add_response_schema
 
-    schemas = running[0].schemas
+    schemas = running.schemas
     question = [{"role": "system", "content": "Be brief. /no_think"}, *QUESTION]
     tokenizer = by_byte("")
     taken, refused = set(), set()
@@ -369,7 +342,7 @@ def test_every_template_of_trls_gives_its_own_text_between_turns_or_is_refused_w
         try:
             with speaking(running, tokenizer):
                 turns, [end, _], expected = zip(*two_turns(tokenizer, schemas, question))
-                sample, group = play(running, turns, ending=end, question=question)
+                sample, transcript = play(running, turns, ending=end, question=question)
         except UserError as error:
             refused.add(file.stem)
             if "does not show tools." in str(error):
@@ -382,7 +355,7 @@ def test_every_template_of_trls_gives_its_own_text_between_turns_or_is_refused_w
             continue
         taken.add(file.stem)
         assert between(tokenizer, sample) == list(expected), file.stem
-        assert results(group) == ["alphaalpha", "omegaomega"], file.stem
+        assert results(transcript) == ["alphaalpha", "omegaomega"], file.stem
     print(f"{len(taken)} taken; {len(refused)} refused: {sorted(refused)}")
     assert {"qwen3_coder", "qwen3_6", "nemotron_3_nano", "llama3_1", "gptoss", "glm5", "gemma4"} <= taken
 
@@ -438,11 +411,13 @@ def test_an_argument_arrives_as_it_was_written(running, name, write):
     texts += ["<|im_end|>", "nanogrpo-mark", "a", "b", ""]
     tokenizer = by_byte(template(name))
     with speaking(running, tokenizer):
-        _, group = play(running, ['He said "go. ' + "\n".join(write("echo", text=text, times=2) for text in texts)])
-        assert results(group) == [text * 2 for text in texts]
+        _, transcript = play(
+            running, ['He said "go. ' + "\n".join(write("echo", text=text, times=2) for text in texts)]
+        )
+        assert results(transcript) == [text * 2 for text in texts]
         whole = write("echo", text="x", times=2)
         for broken in whole[:-25], whole.replace("times", "times>", 1).replace("</parameter>", ""), "<tool_call>echo":
-            assert [one.outcome for one in play(running, [broken])[1].transcripts[0].calls] == ["malformed"]
+            assert [one.outcome for one in play(running, [broken])[1].calls] == ["malformed"]
 
 
 def test_a_result_that_the_template_trims_is_still_found(running):
@@ -456,15 +431,16 @@ def test_a_result_that_the_template_trims_is_still_found(running):
 def test_a_template_that_takes_one_call_at_a_time_says_so_to_the_model(running):
     one_only = "{% for turn in messages if (turn.tool_calls or [])[1:] %}{{ raise_exception('only one') }}{% endfor %}"
     with speaking(running, by_byte(one_only + template("qwen3"))):
-        _, group = play(running, [call("add", a=1, b=1) * 2, call("add", a=1, b=1)])
-    assert results(group) == ["Error: the tool call cannot be read: only one", "2"]
+        _, transcript = play(running, [call("add", a=1, b=1) * 2, call("add", a=1, b=1)])
+    assert results(transcript) == ["Error: the tool call cannot be read: only one", "2"]
 
 
 def test_a_prefill_ends_the_prompt_and_begins_what_rewards_see(tokenizer):
     config = Config(data=("addition",), eval_every=0, prefill="<think>\nFirst")
     prompt = load_data(config, tokenizer).prompt_at(0)
     assert decode(tokenizer, prompt.tokens).endswith("assistant\n<think>\nFirst")
-    assert Attempt(prompt, ", add.", [], [], True, 9, prefill=config.prefill).last_turn == "<think>\nFirst, add."
+    _, transcript = play_here(replace(CONFIG, prefill=config.prefill), tokenizer, [", add."])
+    assert transcript.turns[-1].text == "<think>\nFirst, add."
 
 
 @pytest.mark.parametrize("stop", ["Done", "ne.\nyes", "é!", "s! "])
@@ -478,7 +454,7 @@ def test_a_stop_string_is_found_across_tokens_and_hand_backs(tokenizer, stop):
         one_by_one = next(n for n in range(1, len(rest)) if stops.end(sample, rest[:n], new=1))
         assert one_by_one == stops.end(sample, rest, new=len(rest)) == wanted - handed_back
     assert without_overhang(decode(tokenizer, tokens[:wanted]), [stop]).endswith(stop)
-    after_a_tool = replace(sample, inserted=((0, handed_back),))
+    after_a_tool = replace(sample, prompt_tokens=sample.tokens, response_tokens=sample.response_tokens[:0])
     assert stops.end(after_a_tool, rest[:1], new=1) is None or stop in decode(tokenizer, rest[:1])
 
 
