@@ -43,6 +43,10 @@ def test_one_gradient_for_every_packing(make, tokens_per_gpu, micro_batches):
     assert max(compare.against_reference(trainer, tiny.make_batch())[0].values()) < 1e-5
 
 
+def test_every_sequence_of_an_episode_gets_its_advantage_and_the_baseline_counts_it_once(make):
+    assert max(compare.against_reference(make(), tiny.with_sequences(tiny.make_batch()))[0].values()) < 1e-5
+
+
 SETTINGS = [
     dict(advantage="centered"),
     dict(advantage="centered", whiten_advantages=True),

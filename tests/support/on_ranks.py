@@ -106,7 +106,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     batch, sharing = tiny.make_batch(tiny.LONG_PROMPTS), compare.trainer_for(models / kind, plan, ranks)
     result["shares"] = any(bundle[0] for _, row in compare.rows(sharing, batch) for bundle in row.bundles)
     result["shared prompts"] = compare.against_reference(sharing, batch)[0]
-    masked = tiny.with_tool_turns(tiny.make_batch())
+    masked = tiny.with_sequences(tiny.with_tool_turns(tiny.make_batch()))
     result["tool turns"] = errors(masked, loss_mean="sample" if kind.endswith("tied") else "token", entropy_coef=0.1)
     teacher = models / {"qwen2": "gemma3", "llama-tied": "moe"}.get(kind, "qwen2")  # of another family and width
     settings = dict(teacher=str(teacher), teacher_coef=0.7, kl_coef=0.3, entropy_coef=0.1)

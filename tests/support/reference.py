@@ -70,7 +70,8 @@ def train_step(model, batch, config, base=None):
     optimizer = torch.optim.AdamW(
         model.parameters(), config.peak_lr, config.adam_betas, config.adam_eps, config.weight_decay
     )
-    samples = list(zip((sample for group in batch.groups for sample in group), advantages(batch, config)))
+    episodes = zip((sample for group in batch.groups for sample in group), advantages(batch, config))
+    samples = [(one, advantage) for sample, advantage in episodes for one in (*sample.earlier, sample)]
     teacher = load_model(config.teacher) if config.teacher else None
     losses, gradients = [], []
     for indices in torch.arange(len(samples)).tensor_split(config.minibatches):

@@ -138,6 +138,13 @@ def with_tool_turns(batch):
     return batch
 
 
+def with_sequences(batch):
+    """Each group's first episode gets two earlier sequences, with other prompts and with tools' results."""
+    for seed, group in enumerate(batch.groups):
+        group[0].earlier = tuple(one for [one] in with_tool_turns(make_batch([(3, [14]), (9, [2])], seed)).groups)
+    return batch
+
+
 def with_engines_arrays(batch, config, top_k=12):
     """Random kept tokens, 1 to `top_k` of them and mostly with the one drawn, and for a mixture random routes."""
     random = np.random.default_rng(1)
