@@ -22,6 +22,7 @@ from nanogrpo.runtime.engine_transformers import TransformersEngine
 from nanogrpo.runtime.job import Job, run_job
 from nanogrpo.sampler import Engine, Sampler, StopStrings
 from nanogrpo.sync import WeightSync
+from nanogrpo.thinking import ThinkingTokens
 from nanogrpo.trainer import Trainer
 
 
@@ -37,9 +38,11 @@ def build_engine(job: Job) -> Engine | None:
 
 def build_sampler(job: Job, engine: Engine | None, sync: WeightSync, trainer: Trainer | None = None) -> Sampler:
     config = job.config
-    stops = StopStrings(config.stop, load_tokenizer(replace(config, chat_template=None))) if config.stop else None
+    tokenizer = load_tokenizer(replace(config, chat_template=None)) if config.stop or config.thinking_budget else None
+    stops = StopStrings(config.stop, tokenizer) if config.stop else None
+    thinking = ThinkingTokens(tokenizer, job.eos_ids) if config.thinking_budget else None
     logprobs = trainer.logprobs if trainer else None
-    return Sampler(engine, sync.current, job.link, job.ranks, config.seed, job.eos_ids, stops, logprobs)
+    return Sampler(engine, sync.current, job.link, job.ranks, config.seed, job.eos_ids, stops, logprobs, thinking)
 
 
 def generate(job: Job) -> None:

@@ -8,7 +8,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from bench.teaching import save_tokenizer, teach
+from nanogrpo.tiny import save_tokenizer, teach
 
 LONGEST = 12
 LONGEST_TAUGHT = 7

@@ -15,7 +15,7 @@ from typing import Any
 import tyro
 
 from bench.jobs import python, train
-from bench.teaching import save_rows, save_tokenizer, teach
+from nanogrpo.tiny import save_rows, save_tokenizer, teach
 
 CALL = {"function": {"name": "look", "arguments": {}}}
 

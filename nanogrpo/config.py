@@ -65,6 +65,8 @@ class Sampling:
     """Longer prompts are dropped and counted."""
     max_new_tokens: int = 4096
     """Answers are cut off at this length."""
+    thinking_budget: int | None = None
+    """After this many tokens of thinking, it is closed for the model, which then answers."""
     stop: tuple[str, ...] = ()
     """Strings that end an answer, and stay in it."""
     temperature: float = 1.0
@@ -77,7 +79,7 @@ class Sampling:
     """How many weight versions old a trained token may be; 0 is on-policy."""
     keep_flat_groups: bool = False
     """Keep groups whose rewards are all equal, instead of replacing them."""
-    skip_flat: bool = False
+    skip_flat: bool = True
     """Pass over a prompt whose group was flat, in some of the later epochs."""
     pass_rate: tuple[float, float] = (0.0, 1.0)
     """Keep only groups whose share of passing samples lies in this band."""
@@ -126,13 +128,17 @@ class Learning:
     warmup_steps: int = 0
     """Steps over which the learning rate rises to its peak."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls towards 0 after the warm-up."""
+    """How the learning rate falls after the warm-up."""
+    min_lr_ratio: float = 0.0
+    """The share of the peak to which it falls."""
     loss: str = "grpo"
     """A name from LOSSES in nanogrpo/loss.py: grpo or gspo."""
     loss_mean: Literal["token", "sample", "constant"] = "token"
     """How token losses are averaged: as in DAPO, the GRPO paper or Dr. GRPO."""
     advantage: Literal["normalized", "centered"] = "normalized"
     """Whether a group's centered rewards are divided by their deviation."""
+    negative_weight: float = 1.0
+    """Negative advantages are multiplied by this; at 0 those samples cost no training, but pass@k may suffer."""
     whiten_advantages: bool = False
     """Scale the whole batch's advantages to unit variance."""
     advantage_clip: float | None = None
@@ -161,8 +167,10 @@ class Learning:
     """The weight of the entropy bonus."""
     mask_cut_off: bool = False
     """Leave answers that reached --max-new-tokens out of the loss."""
-    minibatches: int = 1
-    """Optimizer steps for each batch."""
+    minibatches: int | None = None
+    """Optimizer steps for each pass over a batch; unset, 4 from 512 samples on, and else 1."""
+    passes: int = 1
+    """Passes over each batch."""
     adam_betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates."""
     adam_eps: float = 1e-8
@@ -288,6 +296,7 @@ class Planning:
 GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
 DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag in fields(group)}
 TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
+LARGE_BATCH = 512  # samples
 USUAL_LR = 1e-6
 USUAL_FLAT_SHARE = 0.4
 USUAL_KEPT_TOKENS = 128
@@ -309,7 +318,10 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     @property
     def flags(self) -> dict[str, Any]:
         """As a run records them."""
-        return {name: getattr(self, name) for name in DEFAULTS} | {"lr": self.peak_lr}
+        return {name: getattr(self, name) for name in DEFAULTS} | {
+            "lr": self.peak_lr,
+            "minibatches": self.minibatch_count,
+        }
 
     @property
     def peak_lr(self) -> float:
@@ -317,6 +329,14 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
             return self.lr
         usual = RECIPES.get(self.recipe or "", {}).get("lr", USUAL_LR)
         return float(f"{10 * usual:g}") if self.lora_rank else usual
+
+    @property
+    def minibatch_count(self) -> int:
+        return self.minibatches or (4 if self.prompts_per_step * self.group_size >= LARGE_BATCH else 1)
+
+    @property
+    def skips_flat(self) -> bool:
+        return self.skip_flat and self.drops_flat_groups
 
     @property
     def has_turns(self) -> bool:
@@ -402,6 +422,7 @@ POSITIVE = """
     network_gbps trust_region
     reward_concurrency expect_tokens expect_trained_tokens
     lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars episode_workers max_episodes
+    thinking_budget passes
 """.split()
 LIMITS = {
     **dict.fromkeys(["gpus", "reward_workers", "episode_workers"], 1024),
@@ -410,6 +431,8 @@ LIMITS = {
     **dict.fromkeys(["tokens_per_gpu", "top_k", "eval_top_k"], 2**24),
     **dict.fromkeys(["reward_timeout", "tool_timeout", "stall_timeout"], 10**9),
     "trust_region": 1,
+    "min_lr_ratio": 1,
+    "passes": 64,
     "lora_rank": 4096,
     "seed": 2**64,
 }
@@ -473,6 +496,9 @@ def _check_together(config: Config) -> None:
         ),
         "--lora-alpha needs --lora-rank.": bool(config.lora_rank) or config.lora_alpha == Config.lora_alpha,
         "--teacher-coef needs --teacher.": bool(config.teacher) or config.teacher_coef == Config.teacher_coef,
+        "--thinking-budget must leave room to answer: keep it below --max-new-tokens.": (config.thinking_budget or 0)
+        < config.max_new_tokens,
+        "--min-lr-ratio needs an --lr-decay.": not config.min_lr_ratio or config.lr_decay != "constant",
         "--expect-flat must be below 1.": (config.expect_flat or 0) < 1,
         "--dual-clip must be above 1.": config.dual_clip is None or config.dual_clip > 1,
     }
@@ -495,10 +521,10 @@ def check_for_training(config: Config) -> None:
         raise UserError("GRPO compares answers within a group, so --group-size must be at least 2.")
     if config.group_size < 2 and config.reward != ("none",):
         raise UserError("with --group-size 1 a reward has no effect. Pass --reward none, or a larger --group-size.")
-    if config.skip_flat and not config.drops_flat_groups:
+    if config.given.get("skip_flat") and not config.drops_flat_groups:
         keeper = "--teacher" if config.teacher else "--keep-flat-groups"
         raise UserError(f"--skip-flat avoids flat groups, and {keeper} keeps them. Leave one out.")
-    if config.minibatches > config.prompts_per_step * config.group_size:
+    if config.minibatch_count > config.prompts_per_step * config.group_size:
         raise UserError("--minibatches is above the number of samples in a batch. Lower it.")
     batches = min(config.max_staleness + 1, config.steps or (config.max_staleness + 1 if config.epochs else 100))
     if config.prompts_per_step * config.group_size * batches > MOST_SAMPLES:

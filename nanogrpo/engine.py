@@ -39,6 +39,7 @@ class VllmEngine:
         self.names = list(parameter_shapes(architecture))
         self.vocab = architecture.vocab_size
         self.requests: dict[str, Decoding] = {}
+        self.salts: dict[str, int] = {}  # of each request: the number of loads before it began
         self.loads = 0
         self.asleep = False
 
@@ -119,7 +120,13 @@ class VllmEngine:
             stored = StoredWeights(weight_files(config.model))
             self.load(stored.whole(architecture, device=ranks.device, dtype=getattr(torch, plan.dtype)))
 
-    def submit(self, request: int, sample: Sample, seed: int) -> None:
+    def extend(self, old: int, request: int, sample: Sample, seed: int) -> None:
+        """The old request's blocks stay in the prefix cache, where the same salt finds them."""
+        salt = self.salts[str(old)]
+        self.abort(old)
+        self.submit(request, sample, seed, salt)
+
+    def submit(self, request: int, sample: Sample, seed: int, salt: int | None = None) -> None:
         from vllm.sampling_params import SamplingParams
 
         decoding = sample.decoding
@@ -135,7 +142,8 @@ class VllmEngine:
             detokenize=False,
         )
         # The prefix cache cannot be cleared while requests run. The salt keeps new ones off older weights' prefixes.
-        prompt = {"type": "token", "prompt_token_ids": sample.tokens.tolist(), "cache_salt": str(self.loads)}
+        salt = self.salts[str(request)] = self.loads if salt is None else salt
+        prompt = {"type": "token", "prompt_token_ids": sample.tokens.tolist(), "cache_salt": str(salt)}
         self.core.add_request(self.engine.input_processor.process_inputs(str(request), prompt, params, ("generate",)))
         self.requests[str(request)] = decoding
 
@@ -150,7 +158,7 @@ class VllmEngine:
                 continue  # dropped by `abort` or `sleep`
             done = output.finish_reason is not None
             if done:
-                del self.requests[output.request_id]
+                del self.requests[output.request_id], self.salts[output.request_id]
                 if (reason := str(output.finish_reason)) not in ("stop", "length"):
                     raise RuntimeError(f"vLLM ended a request with the reason {reason!r}")
             if output.new_token_ids:
@@ -175,6 +183,7 @@ class VllmEngine:
     def abort(self, request: int) -> None:
         self.core.abort_requests([str(request)])
         self.requests.pop(str(request), None)
+        self.salts.pop(str(request), None)
 
     def load(self, weights: Weights) -> None:
         if self.asleep:
@@ -199,6 +208,7 @@ class VllmEngine:
     def sleep(self) -> None:
         self.core.abort_requests(sorted(self.requests))
         self.requests.clear()
+        self.salts.clear()
         while self.reports_routes and self.core.engine_core.batch_queue:  # a step in flight would lose its routes
             self.core.get_output()
         self.engine.sleep(level=2)

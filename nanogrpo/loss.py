@@ -60,7 +60,7 @@ def advantages(groups: list[list[Sample]], config: Config) -> NDArray:
     if config.whiten_advantages and result.any():  # their mean is 0 already
         result /= result.std(ddof=1) + 1e-6
     limit = config.advantage_clip or np.inf
-    return result.clip(-limit, limit)
+    return np.where(result < 0, config.negative_weight, 1) * result.clip(-limit, limit)
 
 
 def counts(sample: Sample, config: Config) -> bool:

@@ -23,8 +23,10 @@ from nanogrpo.config import Config
 from nanogrpo.families import backward_flops, forward_flops, linear_layers
 from nanogrpo.layout import Plan
 from nanogrpo.sample import Batch, MicroBatch, Minibatch, ReplicaBatch, Sample
+from nanogrpo.selection import have_gradient
 
 Bins = list[list[int]]  # the indices of each row's samples
+GUARD_EVERY = 16  # one in so many samples with no gradient still gets a forward pass, for the log-prob gap
 SHARING_OVERHEAD = 1.25  # an allowance for the second attention call of a shared prompt, and for merging it
 
 
@@ -37,6 +39,10 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
     counted = np.array([loss.counts(sample, config) for sample in samples])
     # Samples that probably have no gradient are packed apart, so that their backward can be left out.
     learns = counted & ((advantages != 0) | bool(config.kl_coef or config.entropy_coef or config.teacher))
+    is_fed = np.ones(len(samples), bool)
+    if config.negative_weight == 0 and len(idle := np.flatnonzero(~learns)):
+        is_fed[idle] = counted[idle] & have_gradient([samples[index] for index in idle], config)
+        is_fed[idle[::GUARD_EVERY]] = True
     # A token meets about 12 * hidden^2 weights in a layer, and half of its sample's tokens at 2 * hidden each.
     attention_share = 1 / (12 * model.hidden_size)
     frozen = bool(config.lora_rank)
@@ -67,8 +73,8 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
         return len(rounds)
 
     minibatches = []
-    for part in np.array_split(np.arange(len(samples)), min(config.minibatches, len(samples))):
-        size = add_micro_batches(part[~learns[part]], learning=False)
+    for part in np.array_split(np.arange(len(samples)), min(config.minibatch_count, len(samples))):
+        size = add_micro_batches(part[is_fed[part] & ~learns[part]], learning=False)
         size += add_micro_batches(part[learns[part]], learning=True)
         counting = part[counted[part]]
         minibatches.append(Minibatch(size, tokens=int(lengths[counting].sum()), samples=len(counting)))

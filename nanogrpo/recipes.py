@@ -2,7 +2,23 @@
 
 from typing import Any
 
+TINY_MODEL = "./runs/tiny-model"
+
 RECIPES: dict[str, dict[str, Any]] = {
+    # One CPU core, seconds, and no download. The model is made at the first start: see tiny.py.
+    "tiny": dict(
+        model=TINY_MODEL,
+        data=("search",),
+        prompts_per_step=16,
+        max_prompt_tokens=16,
+        max_new_tokens=48,
+        lr=5e-4,
+        steps=30,
+        eval_every=10,
+        eval_temperature=1.0,
+        reward_workers=1,
+        engine="transformers",
+    ),
     # Two CPU cores, a few minutes. The model mostly learns to answer at once, not to add.
     "demo": dict(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -10,6 +10,7 @@ from fractions import Fraction
 
 from nanogrpo.answers import final_answer, is_taken_back, stands_alone
 from nanogrpo.grader import accepted, choice_letters, is_right, respelled
+from nanogrpo.tiny import search_reward
 
 
 def math_reward(response: str, answer: str, prompt: str = "") -> float:
@@ -89,10 +90,11 @@ BUILT_IN: dict[str, Callable[..., float]] = {
     "overlong": overlong_penalty,
     "addition": addition_reward,
     "countdown": countdown_reward,
+    "search": search_reward,
     "episode": episode_reward,
     "none": no_reward,
 }
-CORRECTNESS = ("math", "choice", "addition", "countdown")  # these compare with the row's answer
+CORRECTNESS = ("math", "choice", "addition", "countdown", "search")  # these compare with the row's answer
 
 INNERMOST_FRACTION = re.compile(r"\\frac *\{([^{}]*)\} *\{([^{}]*)\}")
 ARITHMETIC = {

@@ -49,6 +49,7 @@ class Decoding:
     top_p: float = 1.0
     top_k: int = 0
     for_training: bool = False  # the engine then also reports KEPT_TOKENS and ROUTES, where they apply
+    thinking_budget: int | None = None
 
 
 @dataclass(eq=False)
@@ -63,6 +64,7 @@ class Sample:
     version: int = 0  # of the weights that drew its first token; later tokens may be fresher
     finished: bool = False  # it ended with an EOS token or a stop string, and was not cut off
     reward: float = 0.0
+    budget_reached: bool = False  # its thinking was closed for it
     inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of tokens that the model did not draw
     reward_parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
     # Each has a row for every token that the model drew. They reach loss.py under their names.

@@ -17,6 +17,7 @@ from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
 from nanogrpo.queues import Check, Checked, Command, Generate, Link, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import ReplicaBatch, Sample
+from nanogrpo.thinking import ThinkingMeter, ThinkingTokens
 
 
 class Output(NamedTuple):
@@ -32,6 +33,9 @@ class Engine(Protocol):
 
     def submit(self, request: int, sample: Sample, seed: int) -> None:
         """Continue the sample from the tokens that it has."""
+
+    def extend(self, old: int, request: int, sample: Sample, seed: int) -> None:
+        """Like `submit`, for a running request's sample with tokens added. It takes over that request's cache."""
 
     def step(self) -> list[Output]:
         """One decode step. An engine may answer a step late, also for requests that it has since dropped."""
@@ -80,6 +84,7 @@ class StopStrings:
 @dataclass
 class Running:
     sample: Sample  # as it was submitted
+    thinking: ThinkingMeter | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     per_token: dict[str, list[NDArray]] = field(default_factory=dict)  # the rows of each step
@@ -96,7 +101,9 @@ class Sampler:
         eos_ids: list[int],
         stops: StopStrings | None,
         trainers_logprobs: Callable[[list[Sample]], NDArray] | None = None,
+        thinking: ThinkingTokens | None = None,
     ) -> None:
+        self.thinking = thinking
         self.engine = engine
         self.weights = weights
         self.link = link
@@ -160,11 +167,15 @@ class Sampler:
         assert self.engine
         self.link.enter("generating")
         for sample in samples:
-            # The same on each of the engine's ranks, and fresh for a sample that is continued.
-            seeds = np.random.SeedSequence((self.seed, sample.id % 2**64, len(sample.response_tokens)))
-            request = next(self.request_ids)
-            self.engine.submit(request, sample, seed=int(seeds.generate_state(1, np.uint64)[0] >> 1))
-            self.running[request] = Running(sample)
+            self.start(sample, self.engine.submit)
+
+    def start(self, sample: Sample, submit: Callable[..., None]) -> None:
+        # The same on each of the engine's ranks, and fresh for a sample that is continued.
+        seeds = np.random.SeedSequence((self.seed, sample.id % 2**64, len(sample.response_tokens)))
+        request = next(self.request_ids)
+        submit(request, sample, seed=int(seeds.generate_state(1, np.uint64)[0] >> 1))
+        meter = self.thinking.meter(sample) if self.thinking and sample.decoding.thinking_budget else None
+        self.running[request] = Running(sample, meter)
 
     def decode(self) -> None:
         assert self.engine
@@ -183,12 +194,20 @@ class Sampler:
                     self.news.finished.append(replace(self.collect(request), finished=True))
                 elif done:
                     self.news.finished.append(self.collect(request))
+                elif running.thinking and running.thinking.is_spent_after(list(tokens)):
+                    self.close_thinking(request)
         self.news.decode_steps += bool(outputs)
         if time.monotonic() - self.reported_at > 1:
             self.reported_at = time.monotonic()
             self.news.contexts = {r.sample.id: len(r.sample) + len(r.tokens) for r in self.running.values()}
         if self.news.finished or self.news.contexts is not None:
             self.report()
+
+    def close_thinking(self, request: int) -> None:
+        assert self.engine and self.thinking
+        running = self.running[request]
+        if running.sample.tokens_left - len(running.tokens) > len(self.thinking.closing):
+            self.start(self.thinking.closed(self.collect(request)), partial(self.engine.extend, request))
 
     def hand_back(self) -> None:
         """Return unfinished samples with the tokens that they have, and free the GPU for training."""

@@ -13,9 +13,10 @@ Tell it what happened (`progress`, `scored`, `trained`), then ask what to do (`d
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TYPE_CHECKING
 
 from nanogrpo.config import Config
@@ -72,12 +73,14 @@ class Scheduler:
         self.taken = step  # batches handed to the trainers
         self.cursor = cursor  # just after the last group handed to them
         self.next_position = cursor
+        self.lead = min(1, config.max_staleness)  # the batches by which generation may run ahead of training
         self.evaluated = -1  # the last version whose evaluation was opened
         self.live: dict[int, Group] = {}  # admitted, and neither dropped nor taken; oldest first
         self.batch = Batch(step, last_step, [])  # the last one taken
         self.groups: list[Group] = []  # its prompts and scores too
         self.unscored: dict[int, Group] = {}  # by sample id
         self.requests: dict[int, Sample] = {}  # that wait for an engine or are at one, by id
+        self.open_turns: Counter[int | None] = Counter()  # how many of those each episode has
         self.to_play: list[Group] = []  # whose episodes the coordinator has yet to start
         self.episodes: dict[int, int | None] = {}  # under way, each with the engine that may have its prefix cached
         self.open_evaluation = 0  # groups still to be scored
@@ -93,6 +96,9 @@ class Scheduler:
         for sample in report.finished + report.handed_back:
             engine.load -= engine.held.pop(sample.id)
             del self.requests[sample.id]
+            self.open_turns[sample.episode] -= 1
+            if not self.open_turns[sample.episode]:
+                del self.open_turns[sample.episode]
             if sample.episode is None:
                 self.unscored[sample.id].samples[sample.id] = sample
         for sample in report.finished:
@@ -109,6 +115,7 @@ class Scheduler:
         first = samples[0]
         heapq.heappush(self.queue, (age_order(first.id if first.episode is None else first.episode), first.id, samples))
         self.requests |= {sample.id: sample for sample in samples}
+        self.open_turns[first.episode] += len(samples)
         self.waiting += len(samples)
 
     def ended(self, sample: Sample) -> None:
@@ -138,6 +145,8 @@ class Scheduler:
 
     def trained(self) -> None:
         """The trainers are broadcasting. Load goes ahead of any later request, so the new version counts at once."""
+        if self.version < self.taken:
+            self.adjust_lead()
         self.training = False
         self.version = self.taken
         for engine in self.engines.values():
@@ -146,6 +155,14 @@ class Scheduler:
                 self.outbox.append((engine.rank, Load()))
         if self.config.eval_every and self.version % self.config.eval_every == 0:
             self.evaluate()
+
+    def adjust_lead(self) -> None:
+        """Run further ahead if the trainers' next batch is late, and less far if the one after it is ready too."""
+        ready = sum(1 for _ in takewhile(lambda group: group.outcome, self.live.values())) // self.batch_size
+        if ready == 0:
+            self.lead = min(self.lead + 1, self.config.max_staleness)
+        elif ready >= 2:
+            self.lead = max(self.lead - 1, 1)
 
     def abandoned(self) -> None:
         """The trainers gave up their batch after `stop`."""
@@ -218,12 +235,11 @@ class Scheduler:
         return bool(self.live) and all(group.outcome for group in self.next_batch)
 
     def admit(self) -> None:
-        """A group starts only if the batch that it will fall into is at most --max-staleness steps ahead."""
+        """A group starts only if the batch that it will fall into is at most `lead` steps ahead."""
         config = self.config
-        batches = min(self.version + config.max_staleness + 1, self.last_step) - self.taken
-        decoding = Decoding(
-            config.max_new_tokens, config.temperature, config.top_p, config.training_top_k, for_training=True
-        )
+        batches = min(self.version + self.lead + 1, self.last_step) - self.taken
+        sampling = config.temperature, config.top_p, config.training_top_k
+        decoding = Decoding(config.max_new_tokens, *sampling, for_training=True, thinking_budget=config.thinking_budget)
         while len(self.live) < batches * self.batch_size and self.next_position < (self.end or math.inf):
             position = self.next_position
             ids = range(position * config.group_size, (position + 1) * config.group_size)
@@ -241,7 +257,8 @@ class Scheduler:
         self.open_evaluation = len(self.evaluation)
         length = config.eval_max_new_tokens or config.max_new_tokens
         for_replay = not self.plan.trainers  # as rollout.py's samples may be
-        decoding = Decoding(length, config.eval_temperature, config.eval_top_p, config.eval_top_k, for_replay)
+        sampling = config.eval_temperature, config.eval_top_p, config.eval_top_k
+        decoding = Decoding(length, *sampling, for_training=for_replay, thinking_budget=config.thinking_budget)
         for index, prompt in enumerate(self.evaluation):
             self.open_group(None, prompt, range(-(index + 1) * count, -index * count), decoding)
 
@@ -346,8 +363,7 @@ class Scheduler:
         if self.batch_is_ready:
             return "trainers"
         unscored = [id for group in self.next_batch if not group.outcome for id in group.samples if id in self.unscored]
-        asking = {sample.episode for sample in self.requests.values()} if self.episodes else set()
-        if 2 * sum(id in self.episodes and id not in asking for id in unscored) >= len(unscored) > 0:
+        if 2 * sum(id in self.episodes and id not in self.open_turns for id in unscored) >= len(unscored) > 0:
             return "tools"
         if not any(id in self.requests or id in self.episodes for id in unscored):
             return "rewards"

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from nanogrpo import loss
 from nanogrpo.config import Config
-from nanogrpo.sample import Group
+from nanogrpo.sample import Group, Sample
 
 
 def outcome_of(group: Group, config: Config) -> str:
@@ -30,32 +31,43 @@ def _loss_reads_dense_rewards(group: Group, config: Config) -> bool:
         return False
 
     samples = group.sequences
+    level = {name: values.mean().expand_as(values) for name, values in dense.items()}
+    losses = [_losses_without_advantage(samples, one, config)[0] for one in (dense, level)]
+    return not torch.allclose(losses[0], losses[1], rtol=0, atol=0, equal_nan=True)
+
+
+def have_gradient(samples: list[Sample], config: Config) -> NDArray[np.bool_]:
+    """For samples whose advantage is 0, whether the loss in use teaches them anything all the same."""
+    per_token = {name: np.concatenate([one.per_token[name] for one in samples]) for name in samples[0].per_token}
+    losses, tokens = _losses_without_advantage(
+        samples, {name: torch.from_numpy(one) for name, one in per_token.items()}, config
+    )
+    gradients = torch.autograd.grad(losses.sum(), [tokens.logprobs, tokens.entropy], materialize_grads=True)
+    return np.isin(np.arange(len(samples)), tokens.samples[(gradients[0] != 0) | (gradients[1] != 0)])
+
+
+def _losses_without_advantage(
+    samples: list[Sample], per_token: dict[str, torch.Tensor], config: Config
+) -> tuple[torch.Tensor, loss.Tokens]:
+    """Runs loss.py with no model. The policies' log-probs are the sampler's, each moved a little."""
     owners = torch.arange(len(samples)).repeat_interleave(torch.tensor([one.drawn_length for one in samples]))
     logprobs = torch.from_numpy(np.concatenate([one.logprobs[one.loss_mask] for one in samples]))
     zeros = torch.zeros_like(logprobs)
-
-    def losses(rewards_by_token: dict[str, torch.Tensor]) -> torch.Tensor:
-        tokens = loss.Tokens(
-            logprobs=logprobs,
-            entropy=zeros,
-            old_logprobs=logprobs,
-            sampler_logprobs=logprobs,
-            reference_logprobs=logprobs if config.kl_coef else None,
-            advantages=zeros,
-            sample_log_ratio=zeros,
-            sample_weight=zeros + 1,
-            rewards=torch.tensor(group.rewards[0]).expand_as(zeros),
-            reward_parts=defaultdict(
-                lambda: zeros + torch.nan,
-                {
-                    name: torch.tensor([one.reward_parts.get(name, np.nan) for one in samples])[owners]
-                    for name in scores[0].parts
-                },
-            ),
-            per_token=defaultdict(lambda: zeros, rewards_by_token),  # as for what only other sources have
-            samples=owners,
-        )
-        return loss.token_losses(replace(tokens, advantages=loss.token_advantages(tokens, config)), config)[0]
-
-    level = {name: values.mean().expand_as(values) for name, values in dense.items()}
-    return not torch.allclose(losses(dense), losses(level), rtol=0, atol=0, equal_nan=True)
+    parts = {
+        name: torch.tensor([one.reward_parts.get(name, np.nan) for one in samples]) for name in samples[0].reward_parts
+    }
+    tokens = loss.Tokens(
+        logprobs=(logprobs - 0.02).requires_grad_(),
+        entropy=(zeros + 1).requires_grad_(),
+        old_logprobs=logprobs - 0.01,
+        sampler_logprobs=logprobs,
+        reference_logprobs=logprobs if config.kl_coef else None,
+        advantages=zeros,
+        sample_log_ratio=zeros - 0.01,
+        sample_weight=zeros + 1,
+        rewards=torch.tensor([one.reward for one in samples])[owners],
+        reward_parts=defaultdict(lambda: zeros + torch.nan, {name: one[owners] for name, one in parts.items()}),
+        per_token=defaultdict(lambda: zeros, per_token),  # as for what only other sources have
+        samples=owners,
+    )
+    return loss.token_losses(replace(tokens, advantages=loss.token_advantages(tokens, config)), config)[0], tokens

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice, tee
+from itertools import islice, product, tee
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class Trainer:
 
         # The first minibatch meets the weights of the step's start. The others need their log-probs from now.
         first, *others = batch.minibatches
-        micro_batches, ahead = tee(batch.micro_batches)  # they arrive once, and the others' are read twice
+        ahead, *passes = tee(batch.micro_batches, 1 + self.config.passes)  # they arrive only once
         old_logprobs: list[Tensor | None] = [None] * first.size
         if others:
             for micro in islice(ahead, first.size, None):
@@ -66,13 +66,13 @@ class Trainer:
 
         norms: list[float] = []
         done = 0
-        for minibatch in batch.minibatches:
+        for micro_batches, minibatch in product(passes, batch.minibatches):
             for index in range(minibatch.size):
-                if not keep_going(done, batch.size) and not norms:
+                if not keep_going(done, batch.size * len(passes)) and not norms:
                     self.policy.drop_gathered_weights()
                     return None
-                is_last = index == minibatch.size - 1
-                self.forward_backward(next(micro_batches), minibatch, old_logprobs[done], is_last)
+                at, is_last = done % batch.size, index == minibatch.size - 1
+                old_logprobs[at] = self.forward_backward(next(micro_batches), minibatch, old_logprobs[at], is_last)
                 done += 1
             norms.append(self.update())
         weights = sum(parameter.numel() for parameter in self.policy.parameters() if parameter.requires_grad)
@@ -94,8 +94,11 @@ class Trainer:
 
     def forward_backward(
         self, micro: MicroBatch, minibatch: Minibatch, old_logprobs: Tensor | None, is_last: bool
-    ) -> None:
-        """Add a micro-batch's gradient to the policy's. With no `old_logprobs`, the weights are the step's first."""
+    ) -> Tensor:
+        """Add a micro-batch's gradient to the policy's. Returns its old log-probs.
+
+        With no `old_logprobs`, the weights are still those of the step's start.
+        """
         if self.plan.reduce_once:
             root = self.policy.sharded_modules()[0]
             root.set_requires_gradient_sync(is_last)
@@ -104,6 +107,7 @@ class Trainer:
         with torch.no_grad():
             frozen = [model(row, self.config.temperature, own_routes=True)[0] for model in self.frozen.values()]
         logprobs, entropy = self.policy(row, self.config.temperature, self.own_routes)
+        old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
         self.flops += micro.forward_flops
         if self.policy.expert_counts is not None:
             self.sums["experts"] = self.sums.get("experts", 0) + self.policy.expert_counts.float()
@@ -112,17 +116,20 @@ class Trainer:
 
         gradients = [(logprobs, torch.zeros_like(logprobs))]  # a replica may have no sample, and must still take part
         if micro.samples:
-            own_values = [logprobs, entropy, logprobs if old_logprobs is None else old_logprobs, *frozen]
+            own_values = [logprobs, entropy, old_logprobs, *frozen]
             tokens = self.run_loss(micro, minibatch, *self.whole_samples(own_values, row, micro))
             outputs = (logprobs, tokens.logprobs.grad), (entropy, tokens.entropy.grad)
             gradients = [(output, grad[row.places]) for output, grad in outputs if grad is not None] or gradients
         if not micro.learns:
             must_reduce = is_last and self.has_gradient and self.plan.reduce_once
             if not (must_reduce or self.any_nonzero([gradient for _, gradient in gradients])):
-                return
+                return old_logprobs
+        # Backward has two stages. loss.py has seen whole samples, and has given d(loss)/d(log-probs). Now each rank
+        # takes its own tokens' part of that back through the model.
         torch.autograd.backward(*zip(*gradients))
         self.flops += micro.backward_flops
         self.has_gradient = True
+        return old_logprobs
 
     def whole_samples(self, own_values: list[Tensor], row: PackedRow, micro: MicroBatch) -> list[Tensor]:
         """Under CP and TP a rank holds only some of a sample's tokens. Each gets them all, with no history."""
@@ -298,4 +305,4 @@ def learning_rate(config: Config, step: int, last_step: int) -> float:
         return config.peak_lr * step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / (last_step - config.warmup_steps)
     factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.peak_lr * factors[config.lr_decay]
+    return config.peak_lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * factors[config.lr_decay])

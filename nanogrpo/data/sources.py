@@ -192,7 +192,7 @@ class Loader:
         self.prompts = PromptSet(name, template.tokenizer)
         self.is_task = source.location in TASKS
         self.prompts.setup = source.setup
-        usual = source.location if source.location in CORRECTNESS else "math"
+        usual = source.location if self.is_task and source.location in CORRECTNESS else "math"
         self.rewards = source.rewards or ("episode" if program.has_reward else usual,)
         self.in_use = {split_options(spec)[0] for spec in self.rewards}
         self.needs_answer = bool(self.in_use.intersection(CORRECTNESS))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import combinations_with_replacement
 
 from nanogrpo.data.readers import Row
+from nanogrpo.tiny import search_row
 
 EVALUATION_PROMPTS = 200
 COUNTDOWN_PROMPTS = 10_000
@@ -55,6 +56,13 @@ def _combine(numbers: list[int], operations: str, rng: random.Random) -> int:
     return {"+": high + low, "-": high - low, "*": high * low, "/": quotient}[rng.choice(operations)]
 
 
+def search() -> tuple[list[Row], list[Row]]:
+    """That of --recipe tiny."""
+    rng = random.Random(1)
+    rows = list({row["prompt"]: row for row in (search_row(rng) for _ in range(5000))}.values())
+    return rows[EVALUATION_PROMPTS:], rows[:EVALUATION_PROMPTS]
+
+
 def seeds() -> tuple[list[Row], list[Row]]:
     """For an environment that makes up its own problems, in reset(seed)."""
     rows = [{"seed": seed} for seed in range(EVALUATION_PROMPTS + COUNTDOWN_PROMPTS)]
@@ -64,5 +72,6 @@ def seeds() -> tuple[list[Row], list[Row]]:
 TASKS: dict[str, Callable[[], tuple[list[Row], list[Row]]]] = {
     "countdown": countdown,
     "addition": addition,
+    "search": search,
     "seeds": seeds,
 }

@@ -191,6 +191,7 @@ class Model:
         sample.response_tokens = np.append(sample.response_tokens, drawn.response_tokens)
         sample.logprobs = np.append(sample.logprobs, drawn.logprobs)
         sample.finished = drawn.finished
+        sample.budget_reached |= drawn.budget_reached
         for name, rows in drawn.per_token.items():
             sample.per_token[name] = np.concatenate([sample.per_token.get(name, rows[:0]), rows])
 

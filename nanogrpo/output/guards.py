@@ -33,7 +33,11 @@ def warn_of_settings(config: Config) -> None:
     if config.training_top_k != config.top_k and not config.replay:
         say(f"sampling with --top-k {config.training_top_k}, since the trainer is told which tokens were kept")
     clips_against_old = config.loss in ("grpo", "gspo")
-    if clips_against_old and config.minibatches == 1 and changed("clip_low", "clip_high", "dual_clip"):
+    if (
+        clips_against_old
+        and config.minibatch_count * config.passes == 1
+        and changed("clip_low", "clip_high", "dual_clip")
+    ):
         say("warning: with one minibatch the ratio is 1, so the clips do nothing. Raise --minibatches.")
     if config.eval_samples > 1 and not config.eval_temperature:
         say("warning: greedy samples are all alike. Give --eval-samples an --eval-temperature above 0.")

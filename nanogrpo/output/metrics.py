@@ -96,6 +96,7 @@ class Sampled(Means):
         sequences = group.sequences
         self.add("sampled_response_length", (sample.drawn_length for sample in sequences))
         self.add("sampled_length_with_replies", (sample.response_length for sample in sequences if group.transcripts))
+        self.add("budget_reached_share", (one.budget_reached for one in sequences if one.decoding.thinking_budget))
         self.add("sampled_cut_off_share", (not sample.finished for sample in sequences))
         self.add_parts("", group)
 
@@ -140,6 +141,8 @@ class Evaluated(Means):
         name = f"eval/{source}"
         self.add(f"{name}/response_length", (sample.drawn_length for sample in group.sequences))
         self.add(f"{name}/cut_off_share", (not sample.finished for sample in group.sequences))
+        with_budget = [one for one in group.sequences if one.decoding.thinking_budget]
+        self.add(f"{name}/budget_reached_share", (one.budget_reached for one in with_budget))
         self.add(f"{name}/error_share", (score.reward is None for score in group.scores.values()))
         self.add_parts(f"{name}/", group)
         self.add_calls(f"{name}/", group)

@@ -12,6 +12,7 @@ from typing import Any
 
 from nanogrpo.checkpoint import checkpoint_folder, checkpoint_steps, write_atomically
 from nanogrpo.config import Config
+from nanogrpo.data.chat import opened_thinking
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
@@ -27,6 +28,7 @@ from nanogrpo.scheduler import Scheduler
 
 VERDICT_EVERY_STEPS = 10
 REPORT_EVERY_SECONDS = 60
+MANY_TRUNCATED = 0.1
 MANY_DROPPED = 0.25  # from this share of groups on, the verdict names them
 
 
@@ -66,6 +68,7 @@ class Monitor:
         self.evaluated = self.new_evaluation()
         self.evaluated_groups: list[Group] = []  # kept only to be saved
         self.outcomes: Counter[str | None] = Counter()  # of all groups
+        self.ends_in_thought: deque[bool] = deque(maxlen=1000)  # of recent samples
         self.examples: dict[str | None, Group] = {}  # since the last step, one for each outcome
         self.recent_lines: deque[dict[str, Any]] = deque(maxlen=10)
         self.shown: dict[str, Any] = {}  # the newest of each figure of sampling; a step may have scored nothing
@@ -140,6 +143,10 @@ class Monitor:
     def add_sampled(self, group: Group) -> None:
         self.sampled.add_group(group)
         self.outcomes[group.outcome] += 1
+        opening = opened_thinking(group.prompt.text.removesuffix(self.config.prefill)) + self.config.prefill
+        for id, sample in group.samples.items():
+            is_open = not sample.finished and "<think>" in (opening + group.responses[id]).rpartition("</think>")[2]
+            self.ends_in_thought.append(is_open)
         if self.flat_prompts:
             self.flat_prompts.scored(group)
         self.examples[group.outcome] = group
@@ -279,6 +286,12 @@ class Monitor:
             findings.append(_slowest_tool(lines))
         if dropped >= MANY_DROPPED:
             findings.append(f"{dropped:.0%} of the groups were generated and then dropped: see responses.txt.")
+        in_thought = sum(self.ends_in_thought) / max(len(self.ends_in_thought), 1)
+        if in_thought >= MANY_TRUNCATED and not self.config.thinking_budget:
+            budget = self.config.max_new_tokens * 3 // 4
+            findings.append(
+                f"{in_thought:.0%} of the answers were truncated in mid-thought: try --thinking-budget {budget}."
+            )
         return " ".join(filter(None, findings))
 
     def report(self) -> None:
@@ -357,6 +370,7 @@ def _summarize(line: dict[str, Any]) -> str:
         "sampled_response_length": "length {:.0f}",
         "sampled_length_with_replies": "with replies {:.0f}",
         "sampled_cut_off_share": "cut off {:.0%}",
+        "budget_reached_share": "at budget {:.0%}",
         "dropped_group_share": "dropped {:.0%}",
         "turns": "turns {:.1f}",
         "tool_calls": "calls {:.1f}",

@@ -12,7 +12,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -48,6 +48,7 @@ EXPERIMENT_FLAGS -= {
     "max_episodes",
     "tool_timeout",
 }
+DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "minibatches": 1}
 # All that a run writes. config.json says whose the rest is, so it moves last.
 RUN_FILES = """
     adapter adapter.partial adapter.old-* model model.partial model.old-* checkpoints metrics.jsonl rollouts.jsonl
@@ -58,21 +59,23 @@ RUN_FILES = """
 
 def default_out(config: Config) -> str:
     """The same experiment gets the same folder, so the same command resumes it, on any layout and for more steps."""
-    defaults = Config().flags
+    defaults = Config().flags | DEFAULTS_UNTIL_0_2
     chosen = {
         name: value for name, value in config.flags.items() if name in EXPERIMENT_FLAGS and value != defaults[name]
     }
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     name = f"runs/{config.recipe or Path(config.model).name}"
-    if os.path.exists(f"{name}-{digest}"):
-        return f"{name}-{digest}"
     # Earlier versions named some runs otherwise, but each run has a record of its flags.
-    for folder in sorted(glob.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}")):
+    as_it_was = replace(
+        config, **{flag: value for flag, value in DEFAULTS_UNTIL_0_2.items() if flag not in config.given}
+    )
+    found = []
+    for folder in glob.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}"):
         record = _read_record(Path(folder))
-        is_same = record and all(history.is_as_stored(flag, config, record) for flag in EXPERIMENT_FLAGS)
-        if is_same and not record.get("pilot_samples"):
-            return folder
-    return f"{name}-{digest}"
+        meant = config if "passes" in record else as_it_was  # 0.3 added that flag
+        if record and all(history.is_as_stored(flag, meant, record) for flag in EXPERIMENT_FLAGS):
+            found += [] if record.get("pilot_samples") else [folder]
+    return max(found, key=lambda folder: os.path.getmtime(f"{folder}/config.json"), default=f"{name}-{digest}")
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

@@ -190,8 +190,8 @@ def _describe_time(config: Config, architecture: PreTrainedConfig, hardware: Har
     if speed_ups := _speed_ups(config, architecture, hardware, plan):
         lines += ["What would shorten it most:"]
         lines += [f"  {flags:<22}{gain:.2f} times as fast" for flags, gain in speed_ups]
-    if config.skip_flat or "--skip-flat" in dict(speed_ups):
-        lines.append("--skip-flat is taken to spare half of the flat groups, which needs a run of several epochs.")
+    if config.skips_flat and (config.epochs or 1) > 1:
+        lines.append("--skip-flat is taken to spare half of the flat groups.")
     return lines
 
 
@@ -199,7 +199,7 @@ def _speed_ups(
     config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan
 ) -> list[tuple[str, float]]:
     """Flags, each with its ratio of trained tokens a second, best first. Each is planned before it is offered."""
-    changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1, "skip_flat": True}
+    changes: dict[str, Any] = {"kl_coef": 0, "fast": True, "lend": True, "minibatches": 1, "passes": 1}
     changes |= {"max_staleness": 2 * config.max_staleness or 4, "rollout_gpus": None, "ep": None}
     before = step_time(config, architecture, hardware, plan).seconds
     found = []

@@ -45,6 +45,8 @@ PCIE_BYTES_PER_SECOND = 20e9  # to the host, and between cards without NVLink
 NETWORK_GBPS_PER_GPU = 200
 HOST_MEMORY_BYTES_PER_SECOND = 100e9  # of a machine
 PROMPT_TOKENS = 200
+POSITIVE_SHARE = 0.5  # of the tokens, those that are fed under --negative-weight 0
+ANSWER_TOKENS = 300  # after a thinking budget
 SKIPPED_SHARE = 0.5  # of the flat groups, under --skip-flat
 REPLACEMENT_DELAY = 1.8  # a group that replaces a dropped one starts late; fitted to the simulator
 # The host's time, as measured without a GPU: see bench/gpu_host.py. A GPU waits if the host is slower.
@@ -74,6 +76,9 @@ class Costs:
         self.plan = plan
         self.shape = Shape.of(architecture)
         self.teacher = teacher_of(config)
+        skips_negatives = not (config.negative_weight or config.kl_coef or config.entropy_coef or config.teacher)
+        self.passes = config.passes * (POSITIVE_SHARE if skips_negatives else 1)  # over a batch's tokens
+        self.old_forwards = (1 - 1 / config.minibatch_count) / config.passes  # for the old log-probs, in each pass
         self.host_per_sample = HOST_SECONDS_PER_SAMPLE + HOST_SECONDS_FOR_ROUTES * plan.replays_routes
         self.host_per_sample += HOST_SECONDS_FOR_KEPT_TOKENS * bool(config.training_top_k)
         self.parameters, self.active = count_parameters(architecture)
@@ -116,9 +121,9 @@ class Costs:
         """Of samples with responses of these lengths. The GPU, the weights' traffic and the host run side by side."""
         plan = self.plan
         shape = self.shape
-        tokens = (lengths + prompt_tokens).sum() / plan.trainers  # on a GPU
+        tokens = (lengths + prompt_tokens).sum() / plan.trainers * self.passes  # on a GPU
         micro_batches = tokens * plan.tp / plan.tokens_per_gpu
-        gathers = self.config.minibatches if plan.reduce_once else micro_batches
+        gathers = self.config.minibatch_count * self.config.passes if plan.reduce_once else micro_batches
         sparse = sum(shape.sparse)
         host = (shape.layers - sparse) * HOST_SECONDS_PER_LAYER + sparse * HOST_SECONDS_PER_SPARSE_LAYER
         on_gpu = self.arithmetic(prompt_tokens, lengths) + tokens * self.tokens_traffic()
@@ -136,7 +141,7 @@ class Costs:
         shape = self.shape
         fed = lengths + prompt_tokens
         forwards = 1 + plan.recompute_layers / shape.layers + bool(self.config.kl_coef)
-        forwards += 1 - 1 / self.config.minibatches  # for the old log-probs
+        forwards += self.old_forwards
         flops = forwards * forward_flops(self.architecture, fed, lengths).sum()
         flops += backward_flops(self.architecture, fed, lengths, bool(self.config.lora_rank)).sum()
         moved = (forwards + 2) * fed.sum() * shape.layers * shape.hidden * PASS_BYTES
@@ -144,12 +149,12 @@ class Costs:
             flops += forward_flops(self.teacher, fed, lengths).sum()
             moved += fed.sum() * self.teacher.num_hidden_layers * self.teacher.hidden_size * PASS_BYTES
         seconds = flops / (self.flops * (EXPERTS_MFU if shape.experts else TRAIN_MFU)) + moved / self.bandwidth
-        return seconds * plan.cp**CP_EXPONENT * plan.tp**TP_EXPONENT / plan.trainers
+        return seconds * plan.cp**CP_EXPONENT * plan.tp**TP_EXPONENT / plan.trainers * self.passes
 
     def merging(self) -> float:
         """Seconds for each micro-batch under LoRA: every forward reads the adapted weights, and writes them merged."""
         plan = self.plan
-        forwards = 1 + plan.recompute_layers / self.shape.layers + 1 - 1 / self.config.minibatches
+        forwards = 1 + plan.recompute_layers / self.shape.layers + self.old_forwards
         moved = 2 * ITEM_BYTES[plan.dtype] * self.shape.body(0, plan.tp)
         return forwards * moved / self.bandwidth if self.config.lora_rank else 0
 
@@ -205,6 +210,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     trained = lengths
     if config.drops_flat_groups:
         trained = _lengths(config.expected_trained_tokens, config.max_new_tokens, len(lengths))
+        trained = trained.clip(max=_longest(config))
     trained_tokens = batch * trained.mean()
     training = costs.training(prompt, trained) * batch / len(trained)
     if not plan.engine:
@@ -252,9 +258,12 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
 def _usual_lengths(config: Config) -> tuple[int, NDArray]:
     """Of a prompt, and of a batch's answers."""
     samples = min(config.prompts_per_step * config.group_size, 4096)
-    return min(PROMPT_TOKENS, config.max_prompt_tokens), _lengths(
-        config.expected_tokens, config.max_new_tokens, samples
-    )
+    lengths = _lengths(config.expected_tokens, config.max_new_tokens, samples)
+    return min(PROMPT_TOKENS, config.max_prompt_tokens), lengths.clip(max=_longest(config))
+
+
+def _longest(config: Config) -> float:
+    return config.thinking_budget + ANSWER_TOKENS if config.thinking_budget else inf
 
 
 def mean_context(config: Config) -> float:
@@ -288,9 +297,14 @@ def _lengths(mean: float, limit: int, samples: int) -> NDArray:
     return np.minimum(scale * spread, limit)
 
 
+def _skipped_share(config: Config) -> float:
+    """Only a later epoch can pass over a prompt."""
+    return SKIPPED_SHARE if config.skip_flat and (config.epochs or 1) > 1 else 0
+
+
 def drawn_flat(config: Config, flat: float) -> float:
     """Of the groups that are drawn, the share that is dropped."""
-    skipped = SKIPPED_SHARE * flat if config.skip_flat and config.epochs != 1 else 0
+    skipped = _skipped_share(config) * flat
     return (flat - skipped) / (1 - skipped) if config.drops_flat_groups else 0
 
 
@@ -305,6 +319,6 @@ def with_measurements(config: Config, lines: list[dict[str, Any]]) -> Config:
         trained = config.expect_trained_tokens or round(mean("response_length") or length)
         config = replace(config, expect_tokens=round(length), expect_trained_tokens=trained)
     if config.expect_flat is None and (flat := mean("flat_group_share")) is not None:
-        flat /= 1 - SKIPPED_SHARE * (1 - flat) * config.skip_flat  # with those that were skipped
+        flat /= 1 - _skipped_share(config) * (1 - flat)  # with those that were skipped
         config = replace(config, expect_flat=round(min(flat, 0.99), 2))
     return config

@@ -33,6 +33,7 @@ class Request:
     decoding: Decoding
     random: np.random.Generator
     states: States = field(default_factory=dict)  # of linear attention
+    given: list[int] = field(default_factory=list)  # tokens that come next in place of drawn ones
 
 
 class TransformersEngine:
@@ -78,6 +79,11 @@ class TransformersEngine:
         random = np.random.default_rng(seed)
         self.waiting.append(Request(request, sample.tokens.tolist(), sample.tokens_left, sample.decoding, random))
 
+    def extend(self, old: int, request: int, sample: Sample, seed: int) -> None:
+        [running] = (one for one in self.running if one.id == old)
+        running.id = request
+        running.given = sample.tokens[len(running.tokens) :].tolist()
+
     @torch.no_grad()
     def step(self) -> list[Output]:
         self.start_waiting()
@@ -87,8 +93,11 @@ class TransformersEngine:
         outputs = []
         for slot in reversed(range(len(self.running))):
             request = self.running[slot]
-            request.tokens.append(tokens[slot])
             request.tokens_left -= 1
+            if request.given:
+                request.tokens.append(request.given.pop(0))
+                continue
+            request.tokens.append(tokens[slot])
             done = tokens[slot] in self.eos_ids or not request.tokens_left
             outputs.append(Output(request.id, [tokens[slot]], [logprobs[slot]], done, arrays[slot]))
             if done:
@@ -174,8 +183,9 @@ class TransformersEngine:
 
     def truncate(self, logits: Tensor) -> Tensor:
         """Apply each request's temperature, top-k and top-p."""
-        for row, decoding in zip(logits, (request.decoding for request in self.running)):
-            row /= decoding.temperature or 1.0
+        for row, decoding in zip(logits.unbind(), (request.decoding for request in self.running)):
+            if decoding.temperature not in (0, 1):
+                row /= decoding.temperature
             if decoding.top_k:
                 row.masked_fill_(row < row.topk(min(decoding.top_k, len(row))).values[-1], -torch.inf)
             if decoding.top_p < 1:

@@ -33,10 +33,12 @@ from nanogrpo.planning.timing import with_measurements
 from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
 from nanogrpo.policy.teacher import read_teacher
 from nanogrpo.queues import Address, Done, Exit, Failed, Link, Note, Signalled, Training
+from nanogrpo.recipes import TINY_MODEL
 from nanogrpo.redaction import hide_options
 from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
 from nanogrpo.runtime.world import decline_to_join, join_world
+from nanogrpo.tiny import ensure_search_model
 
 COORDINATOR = "nanogrpo coordinator"  # its process's name
 LEAST_JOIN_SECONDS = 120  # ranks differ in how long they take to import torch
@@ -139,6 +141,8 @@ def _prepare_process(cleanup: ExitStack, owns_process: bool) -> None:
 
 
 def _plan(config: Config, training: bool) -> tuple[Plan, PreTrainedConfig, Hardware]:
+    if config.model == TINY_MODEL:
+        ensure_search_model(Path(TINY_MODEL))
     stored = stored_record(config)
     _pin_model(config, stored)
     architecture = read_architecture(config)

@@ -42,6 +42,7 @@ from nanogrpo.runtime.replay import ReplayScheduler
 from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Prompt, Sample
 from nanogrpo.scheduler import Scheduler
+from nanogrpo.thinking import ThinkingTokens
 
 
 def main(
@@ -89,6 +90,8 @@ class Startup:
         self.eos_ids = pretrained.eos_ids(config.model, self.tokenizer)
         if config.chat_template or config.has_turns:
             self.eos_ids = sorted({*self.eos_ids, end_of_turn(self.tokenizer)} - {None})
+        if config.thinking_budget:
+            ThinkingTokens(self.tokenizer, self.eos_ids)  # it refuses a model that does not think
         if config.chat_template:
             self.users_files.append(Path(config.chat_template).expanduser().resolve())
         stored_config = pretrained.model_folder(config.model, ["config.json"]) / "config.json"
@@ -162,7 +165,7 @@ class Startup:
             size = config.prompts_per_step
             last_step = max(math.ceil(end / size), out.step + math.ceil((end - cursor) / size))
         last_step = config.steps or last_step
-        self.flat_prompts = FlatPrompts(data.prompt_at, out.path, cursor) if config.skip_flat else None
+        self.flat_prompts = FlatPrompts(data.prompt_at, out.path, cursor) if config.skips_flat else None
         stream = self.flat_prompts or data
         scheduler = Scheduler(
             config, self.plan, stream.prompt_at, last_step, end, evaluation, out.step, cursor, data.setups

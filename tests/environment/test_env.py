@@ -19,7 +19,6 @@ from test_turns import call, template, tokenizer  # noqa: F401
 import envs_for_tests
 import tiny
 import tools_for_tests
-from bench.teaching import save_rows, save_tokenizer, teach
 from launch import ROOT, Job, lines, run, run_many
 from nanogrpo.config import Config
 from nanogrpo.data.chat import decode
@@ -29,6 +28,7 @@ from nanogrpo.environment.reward_specs import load_rewards
 from nanogrpo.environment.worker import caught
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Transcript, Turn
+from nanogrpo.tiny import save_rows, save_tokenizer, teach
 from scripted import QUESTION, Stage, letter_by_letter, play_here
 
 FILE = envs_for_tests.__file__

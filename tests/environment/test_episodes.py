@@ -13,12 +13,12 @@ from test_env import player  # noqa: F401
 from test_turns import call, results, tokenizer  # noqa: F401
 
 import episodes_for_tests
-from bench.teaching import save_rows
 from launch import Job, lines, run, run_many
 from nanogrpo.config import Config
 from nanogrpo.data.chat import decode
 from nanogrpo.environment import endpoint
 from nanogrpo.errors import EndEpisode, UserError
+from nanogrpo.tiny import save_rows
 from scripted import QUESTION, Stage, scripted_model
 
 FILE = episodes_for_tests.__file__

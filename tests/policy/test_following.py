@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import compare
 import tiny
-from bench.teaching import save_rows
 from launch import lines, run, run_many, task
 from nanogrpo.errors import UserError
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.policy import lora, truncation
+from nanogrpo.tiny import save_rows
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e-5, 1e-3])

@@ -10,7 +10,6 @@ import compare
 import tiny
 from bench import sorting
 from bench.models import architecture
-from bench.teaching import save_rows
 from bench.trace import trace
 from launch import lines, run_many, task
 from nanogrpo.config import Config, check_for_training
@@ -22,6 +21,7 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import step_time
 from nanogrpo.policy.pretrained import load_tokenizer
 from nanogrpo.policy.teacher import check_teacher
+from nanogrpo.tiny import save_rows
 
 
 def test_with_no_reward_and_no_answers_a_student_learns_from_a_teacher_of_another_family(tmp_path):

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import tiny
 import tools_for_tests
-from bench.teaching import TEMPLATE
 from bench.tools import make_task
 from launch import Job, lines, run, run_many, task
+from nanogrpo.tiny import TEMPLATE
 
 
 @pytest.fixture(scope="module")

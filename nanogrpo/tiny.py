@@ -1,6 +1,13 @@
-"""Tiny models that are taught a task in part, in seconds, so that a run has something to build on."""
+"""Tiny models that are taught a task in part, in seconds, so that a run has something to build on.
 
+--recipe tiny trains one of them, with no download. The tests and the benchmarks teach others.
+"""
+
+import contextlib
 import json
+import random
+import re
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -53,6 +60,50 @@ def teach(
         optimizer.zero_grad()
         schedule.step()
     model.save_pretrained(folder)
+
+
+def search_row(chance: random.Random) -> dict[str, str]:
+    """Find two of 3 to 9 digits that add up to the target, which is a digit too."""
+    while True:
+        digits = chance.sample("0123456789", chance.randint(3, 9))
+        if (target := sum(map(int, chance.sample(digits, 2)))) < 10:
+            return {"prompt": f"{''.join(digits)}={target}", "answer": str(target)}
+
+
+def search_reward(response: str, prompt: str) -> float:
+    digits, _, target = prompt.partition("=")
+    pair = re.fullmatch(r"[0-9]{2}", response.rpartition("</think>")[2].strip())
+    return float(bool(pair and len(set(pair[0]) & set(digits)) == 2 and sum(map(int, pair[0])) == int(target)))
+
+
+def save_search_model(folder: Path, patience: float = 0.6) -> Path:
+    """Its teacher tries up to 8 pairs and checks each. After a miss it goes on only with the chance `patience`."""
+    tokenizer = save_tokenizer(folder, ["<think>", "</think>", "\n\n"])
+    chance = random.Random(0)
+
+    def example(step: int) -> list[int]:
+        prompt = search_row(chance)["prompt"]
+        thinking = ""
+        for _ in range(8):
+            pair = "".join(chance.sample(prompt[:-2], 2))
+            is_right = search_reward(pair, prompt)
+            total = sum(map(int, pair))
+            thinking += f"{pair}{total if total < 10 else '>'}{'y' if is_right else 'n'}"
+            if is_right or chance.random() > patience:
+                break
+        text = f"<|im_start|>u{prompt}<|im_end|><|im_start|>a<think>{thinking}\n</think>\n\n{pair}<|im_end|>"
+        return tokenizer.encode(text)
+
+    teach(folder, example, steps=800)
+    return folder
+
+
+def ensure_search_model(folder: Path) -> None:
+    """Each rank may teach one. They are all alike, and the first to finish stays."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, contextlib.suppress(OSError):
+            save_search_model(Path(scratch, "model")).rename(folder)
 
 
 def save_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
