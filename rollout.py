@@ -68,7 +68,7 @@ def rollout(config: Config, owns_process: bool = False) -> None:
         "eval_top_k": config.training_top_k,
         "eval_max_new_tokens": config.max_new_tokens,
     }
-    config = Config(**as_in_training | config.given)
+    config = Config(**as_in_training | {name: value for name, value in config.given.items() if name != "loss"})
     run_job(config, generate, training=False, owns_process=owns_process)
 
 

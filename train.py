@@ -9,6 +9,8 @@ from nanogrpo.runtime.script import read_flags, run_script
 if __name__ == "__main__":  # before torch loads, so that --help is quick
     flags = read_flags("Train a language model with GRPO. Under torchrun, start one process for each GPU.")
 
+from pathlib import Path
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -18,6 +20,7 @@ from nanogrpo.export import export_policy
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.loss import check_loss
 from nanogrpo.model import Policy
+from nanogrpo.output.outdir import default_out
 from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
 from nanogrpo.policy.kernels import Kernels, choose_kernels
 from nanogrpo.policy.lora import Lora
@@ -133,11 +136,12 @@ def grpo(job: Job) -> None:
         export_policy(trainer, job.out / "model", step, small_files)
 
 
-def train(config: Config, owns_process: bool = False) -> None:
-    """In a single process it returns or raises, and can be called again. Under torchrun it ends the process."""
+def train(config: Config, owns_process: bool = False) -> Path:
+    """In a single process it returns the run's folder, and can be called again. Under torchrun it ends the process."""
     check_for_training(config)
     check_loss(config)
     run_job(config, grpo, training=True, owns_process=owns_process)
+    return Path(config.out or default_out(config))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ SHAPES = {
     "Qwen/Qwen3-8B": ("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, 40960, False),
     "Qwen/Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, 40960, False),
     "Qwen/Qwen3.5-9B": ("qwen3_5_text", 4096, 12288, 32, 16, 4, 256, 248320, 262144, False),
+    "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe_text", 2048, 512, 40, 16, 2, 256, 248320, 262144, False),
 }
 EXTRAS = {
+    "Qwen/Qwen3.5-35B-A3B": dict(num_experts=256, moe_intermediate_size=512, mamba_ssm_dtype="float32"),
     "Qwen/Qwen3.5-9B": dict(linear_num_key_heads=16, linear_num_value_heads=32, mamba_ssm_dtype="float32"),
     "Qwen/Qwen3-30B-A3B": dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True),
 }
@@ -29,6 +31,7 @@ RECIPE_HARDWARE = [
     ("qwen2.5-7b-12k", 4, "H20"),
     ("qwen2.5-7b-12k", 3, "H20"),
     ("qwen3.5-9b-32k", 8, "H100"),
+    ("qwen3.5-35b-32k", 24, "H100"),
     ("qwen3-30b-32k", 32, "A100-80G"),
 ]
 

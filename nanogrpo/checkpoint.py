@@ -3,10 +3,12 @@
 The files are safetensors that torch.distributed.checkpoint reads. Its own format has a pickle, which a resume runs.
 """
 
+import contextlib
 import json
 import os
 import re
 import shutil
+import tempfile
 import threading
 import time
 import zlib
@@ -31,6 +33,7 @@ from nanogrpo.trainer import Trainer
 
 FORMAT_VERSION = 1
 LORA_FORMAT_VERSION = 2  # such a checkpoint lacks the base, so a release that knows no LoRA must refuse it
+PINNED_BASE = "adapter_base"
 SHARD_FILE_BYTES = 2**30  # about the size of each of a rank's files
 
 
@@ -100,8 +103,16 @@ def checkpoint_steps(out: Path) -> list[int]:
     return sorted(int(name[1]) for name in names if name)
 
 
-def describe_lora(config: Config) -> dict[str, Any]:
-    base = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
+def pin_base(config: Config, out: Path) -> None:
+    """Another run's model/ is replaced when that run is extended. Hard links keep these weights, and take no disk."""
+    if Path(config.model, "nanogrpo.json").exists() and not (out / PINNED_BASE).exists():
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=out) as scratch:
+            shutil.copytree(config.model, Path(scratch, PINNED_BASE), copy_function=os.link).rename(out / PINNED_BASE)
+
+
+def describe_lora(config: Config, out: Path) -> dict[str, Any]:
+    base = str(out / PINNED_BASE) if (out / PINNED_BASE).exists() else config.model
+    base = os.path.abspath(base) if os.path.isdir(base) else base
     return {"rank": config.lora_rank, "alpha": config.lora_alpha, "base": base, "commit": COMMITS.get(config.model)}
 
 
@@ -264,7 +275,7 @@ class Commits:
         if not self.config.lora_rank:
             return Manifest(step, cursor, metrics, files)
         base = {"fingerprint": self.identity["model"], "checksums": self.identity["base checksums"]}
-        return Manifest(step, cursor, metrics, files, LORA_FORMAT_VERSION, describe_lora(self.config) | base)
+        return Manifest(step, cursor, metrics, files, LORA_FORMAT_VERSION, describe_lora(self.config, self.out) | base)
 
     def commit(self, manifest: Manifest) -> None:
         """By one rename."""

@@ -120,7 +120,7 @@ class Learning:
     epochs: int | None = None
     """Stop after this many passes over the data."""
     lr: float | None = None
-    """The peak learning rate; unset, 1e-6 or the recipe's, and ten times that with LoRA."""
+    """The peak learning rate; unset, the recipe's, or 1e-6, or 1e-5 for sft; and ten times that with LoRA."""
     lora_rank: int | None = None
     """Freeze the model, and train adapters of this rank."""
     lora_alpha: float = 32.0
@@ -132,7 +132,7 @@ class Learning:
     min_lr_ratio: float = 0.0
     """The share of the peak to which it falls."""
     loss: str = "grpo"
-    """A name from LOSSES in nanogrpo/loss.py: grpo or gspo."""
+    """A name from LOSSES in nanogrpo/loss.py: grpo or gspo; or sft, which trains on the data's own answers."""
     loss_mean: Literal["token", "sample", "constant"] = "token"
     """How token losses are averaged: as in DAPO, the GRPO paper or Dr. GRPO."""
     advantage: Literal["normalized", "centered"] = "normalized"
@@ -298,6 +298,7 @@ DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag
 TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
 LARGE_BATCH = 512  # samples
 USUAL_LR = 1e-6
+USUAL_SFT_LR = 1e-5
 USUAL_FLAT_SHARE = 0.4
 USUAL_KEPT_TOKENS = 128
 MOST_KEPT_TOKENS = 1024
@@ -327,12 +328,22 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     def peak_lr(self) -> float:
         if self.lr is not None:
             return self.lr
-        usual = RECIPES.get(self.recipe or "", {}).get("lr", USUAL_LR)
+        usual = RECIPES.get(self.recipe or "", {}).get("lr", USUAL_SFT_LR if self.is_sft else USUAL_LR)
         return float(f"{10 * usual:g}") if self.lora_rank else usual
 
     @property
     def minibatch_count(self) -> int:
-        return self.minibatches or (4 if self.prompts_per_step * self.group_size >= LARGE_BATCH else 1)
+        is_large = self.prompts_per_step * self.group_size >= LARGE_BATCH and not self.is_sft
+        return self.minibatches or (4 if is_large else 1)
+
+    @property
+    def is_sft(self) -> bool:
+        return self.loss == "sft"
+
+    @property
+    def generates(self) -> bool:
+        """Whether a training run needs engines."""
+        return not self.replay and (not self.is_sft or bool(self.eval_data and self.eval_every))
 
     @property
     def skips_flat(self) -> bool:
@@ -376,7 +387,7 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
 
     @property
     def drops_flat_groups(self) -> bool:
-        return not (self.keep_flat_groups or self.teacher)
+        return not (self.keep_flat_groups or self.teacher or self.is_sft)
 
 
 # dataclasses.replace then passes `given` and its changes, and not every flag, so a change to a default counts as given.
@@ -513,7 +524,11 @@ def check_for_training(config: Config) -> None:
         raise UserError("--data needs at least one source.")
     if config.temperature < 0.01:
         raise UserError("training needs a --temperature of at least 0.01, so that a group's answers differ.")
-    if config.replay:
+    if config.is_sft:
+        for name in "temperature", "top_p", "top_k", "kl_coef", "teacher", "lend", "negative_weight":
+            if (value := getattr(config, name)) != DEFAULTS[name]:
+                raise UserError(f"--loss sft trains on written answers, so {as_flag(name, value)} cannot apply.")
+    if config.replay or config.is_sft:
         return
     if config.reward == ("none",) and not config.teacher:
         raise UserError("--reward none leaves nothing to learn from. Name a --teacher, or a reward.")

@@ -14,13 +14,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import tyro
 from safetensors import SafetensorError
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from nanogrpo.checkpoint import describe_lora, flush, read_manifest, verify, weight_checksums
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError, fail, quiet_libraries
 from nanogrpo.families import Weights
+from nanogrpo.layout import share
 from nanogrpo.output.terminal import say
 from nanogrpo.policy import pretrained
 from nanogrpo.policy.lora import Lora, is_adapter
@@ -50,12 +51,26 @@ def export_policy(trainer: Trainer, target: Path, step: int, small_files: dict[s
         shards = (pair for pair in trainer.policy.named_parameters() if is_adapter(pair[0]))
         adapters = {name: tensor.cpu() for name, tensor in whole(shards, device, dtype)}
         if trainer.ranks.rank == 0:
-            write_adapter(adapters, describe_lora(trainer.config), target.with_name("adapter"))
+            write_adapter(
+                adapters, describe_lora(trainer.config, target.parent), small_files, target.with_name("adapter")
+            )
+    else:
+        names = share(list(_float32_vectors(small_files)), trainer.ranks.trainers_host)
+        shards = ((name, trainer.policy.get_parameter(name)) for name in names)
+        small_files = _with_float32_vectors(small_files, whole(shards, device, torch.float32))
     weights = paced()
     if trainer.ranks.rank == 0:
         write_model(weights, small_files, target, trainer.plan.dtype, ending(trainer.config, step))
     for _ in weights:
         pass
+
+
+def _float32_vectors(small_files: dict[str, bytes]) -> dict[str, Tensor]:
+    return load(small_files[pretrained.FLOAT32_FILE]) if pretrained.FLOAT32_FILE in small_files else {}
+
+
+def _with_float32_vectors(small_files: dict[str, bytes], trained: Weights) -> dict[str, bytes]:
+    return small_files | {pretrained.FLOAT32_FILE: save({name: tensor.cpu() for name, tensor in trained})}
 
 
 def write_model(
@@ -65,11 +80,12 @@ def write_model(
     dtype: str,
     note: dict[str, Any],
 ) -> None:
-    small_files = dict(small_files)
+    exact = _float32_vectors(small_files)
+    weights = ((name, exact.get(name, tensor)) for name, tensor in weights)
+    small_files = {name: content for name, content in small_files.items() if name != pretrained.FLOAT32_FILE}
     if pretrained.has_vision(small_files):  # under the names that it came with, and with the parts that did not learn
         untrained = load(small_files.pop(pretrained.UNTRAINED_FILE))
-        renamed = ((re.sub(r"^model\.", pretrained.BESIDE_VISION, name), tensor) for name, tensor in weights)
-        weights = chain(renamed, untrained.items())
+        weights = chain(((_beside_vision(name), tensor) for name, tensor in weights), untrained.items())
     with _replacing(target) as partial:
         _write_weights(weights, partial)
         for name, content in small_files.items():
@@ -82,12 +98,22 @@ def write_model(
         (partial / "nanogrpo.json").write_text(json.dumps(note))
 
 
-def write_adapter(adapters: dict[str, Tensor], described: dict[str, Any], target: Path) -> None:
-    """In peft's format. `described` is as in a checkpoint's manifest."""
+def _beside_vision(name: str) -> str:
+    return re.sub(r"^model\.", pretrained.BESIDE_VISION, name)
+
+
+def write_adapter(
+    adapters: dict[str, Tensor], described: dict[str, Any], small_files: dict[str, bytes], target: Path
+) -> None:
+    """In peft's format, with the tokenizer and the generation config. `described` is as in a checkpoint's manifest."""
     config = Lora(described["rank"], described["alpha"]).peft_config(described["base"], described["commit"], adapters)
+    if pretrained.has_vision(small_files):  # vLLM finds the layers under the whole model's names, and peft under either
+        adapters = adapters | {_beside_vision(name): tensor.clone() for name, tensor in adapters.items()}
     named = {f"base_model.model.{name}.weight": tensor.contiguous() for name, tensor in adapters.items()}
     with _replacing(target) as partial:
         save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
+        for name in small_files.keys() - {"config.json", pretrained.UNTRAINED_FILE, pretrained.FLOAT32_FILE}:
+            (partial / name).write_bytes(small_files[name])
         (partial / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -159,8 +185,13 @@ def export(
     metadata = reader.read_metadata()
     reader.read_metadata = lambda: metadata  # type: ignore[method-assign]  # or every load would open every file
 
-    def weights() -> Iterator[tuple[str, Tensor]]:
-        for name, stored in metadata.state_dict_metadata.items():
+    small_files = pretrained.read_small_files(str(checkpoint))
+
+    def weights(
+        names: Iterable[str] = metadata.state_dict_metadata, dtype: str = dtype
+    ) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
+            stored = metadata.state_dict_metadata[name]
             if isinstance(stored, dcp.TensorStorageMetadata) and not name.startswith("adam."):
                 state = {name: torch.empty(stored.size)}
                 dcp.load(state, storage_reader=reader, no_dist=True)
@@ -168,13 +199,15 @@ def export(
 
     if not manifest.lora and (model or adapter):
         raise UserError(f"{checkpoint} is no LoRA checkpoint, so it has no base and no adapters. Leave that flag out.")
-    if manifest.lora and adapter:
-        write_adapter(dict(weights()), manifest.lora | ({"base": model, "commit": None} if model else {}), folder)
+    if not manifest.lora:
+        small_files = _with_float32_vectors(small_files, weights(_float32_vectors(small_files), "float32"))
+        write_model(weights(), small_files, folder, dtype, {"step": manifest.step})
+    elif adapter:
+        described = manifest.lora | ({"base": model, "commit": None} if model else {})
+        write_adapter(dict(weights()), described, small_files, folder)
     else:
-        weights_to_write = _merged(dict(weights()), manifest.lora, model, dtype) if manifest.lora else weights()
-        write_model(
-            weights_to_write, pretrained.read_small_files(str(checkpoint)), folder, dtype, {"step": manifest.step}
-        )
+        merged = _merged(dict(weights()), manifest.lora, model, dtype)
+        write_model(merged, small_files, folder, dtype, {"step": manifest.step})
 
 
 def _merged(adapters: dict[str, Tensor], described: dict[str, Any], moved_to: str | None, dtype: str) -> Weights:

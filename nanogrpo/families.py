@@ -41,6 +41,7 @@ FAMILIES = (
     "qwen3",
     "qwen3_moe",
     "qwen3_5_text",
+    "qwen3_5_moe_text",
     "mistral",
     "granite",
     "smollm3",
@@ -58,6 +59,7 @@ QUIRKS = {
     "olmo3": Quirks(qk_norm="all heads", windows=True),
     "gemma3_text": Quirks(qk_norm="each head", windows=True, norms=4, own_norm_and_mlp=True),
     "qwen3_5_text": Quirks(qk_norm="each head", offset_norm=True, gated_attention=True),
+    "qwen3_5_moe_text": Quirks(qk_norm="each head", offset_norm=True, gated_attention=True),
 }
 # These compute what policy/layers.py's Attention does. Any other stays, and calls the ring itself.
 REPLACED_ATTENTION = tuple(
@@ -81,9 +83,13 @@ def windows_of(model: PreTrainedConfig) -> tuple[int | None, ...]:
 
 def linear_layers(model: PreTrainedConfig) -> tuple[bool, ...]:
     """For each layer, whether it has the linear attention of policy/linear_attention.py."""
-    if model.model_type != "qwen3_5_text":
+    if model.model_type not in ("qwen3_5_text", "qwen3_5_moe_text"):
         return (False,) * model.num_hidden_layers
     return tuple(kind == "linear_attention" for kind in model.layer_types)
+
+
+def mlp_width(model: PreTrainedConfig) -> int:
+    return getattr(model, "shared_expert_intermediate_size", None) or model.intermediate_size
 
 
 def logit_divisor(model: PreTrainedConfig) -> float:
@@ -132,13 +138,15 @@ class Shape:
     linear: tuple[bool, ...] = ()  # for each layer, whether its attention is linear
     linear_heads: tuple[int, int, int, int] = (0, 0, 0, 0)  # its key heads, value heads, and the sizes of each
     linear_taps: int = 0  # of its convolution
+    shared_width: int = 0  # of the shared expert, which every token of a sparse layer meets
 
     @staticmethod
     def of(model: PreTrainedConfig) -> "Shape":
         def has_experts(layer: int) -> bool:
             if not getattr(model, "num_experts", 0):
                 return False
-            return layer not in model.mlp_only_layers and (layer + 1) % model.decoder_sparse_step == 0
+            is_dense = layer in getattr(model, "mlp_only_layers", ())
+            return not is_dense and (layer + 1) % getattr(model, "decoder_sparse_step", 1) == 0
 
         sparse = tuple(has_experts(layer) for layer in range(model.num_hidden_layers))
         qkv_width = (model.num_attention_heads + 2 * model.num_key_value_heads) * model.head_dim
@@ -156,7 +164,7 @@ class Shape:
             heads=model.num_attention_heads,
             kv_heads=model.num_key_value_heads,
             head_dim=model.head_dim,
-            mlp_width=model.intermediate_size,
+            mlp_width=mlp_width(model),
             layers=model.num_hidden_layers,
             sparse=sparse,
             experts=model.num_experts if any(sparse) else 0,
@@ -170,6 +178,7 @@ class Shape:
             linear=linear_layers(model),
             linear_heads=linear_heads,
             linear_taps=getattr(model, "linear_conv_kernel_dim", 0),
+            shared_width=getattr(model, "shared_expert_intermediate_size", 0),
         )
 
     @property
@@ -218,7 +227,8 @@ class Shape:
             normed_heads = self.heads + self.kv_heads if self.quirks.qk_norm == "all heads" else 2 * self.qk_norm
             whole += normed_heads * self.head_dim
         if sparse:
-            return split // tp + whole + self.experts * self.hidden
+            shared = 3 * self.shared_width + 1 if self.shared_width else 0  # with its gate
+            return split // tp + whole + (self.experts + shared) * self.hidden
         return (split + 3 * self.mlp_width * self.hidden) // tp + whole
 
     def largest_layer(self, tp: int) -> int:
@@ -321,7 +331,8 @@ def import_qwen3_5_without_fla() -> None:
     modules: dict[str, Any] = sys.modules
     imported, modules["fla"] = modules.get("fla"), None
     try:
-        importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+        for name in WITH_VISION:
+            importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     finally:
         del modules["fla"]
         modules.update({"fla": imported} if imported else {})

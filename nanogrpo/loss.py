@@ -88,6 +88,7 @@ class Tokens:
     per_token: dict[str, Tensor]  # the samples' named arrays, each [tokens, ...]; 0 where a sample lacks one
     samples: Tensor  # the token's sample, counted from 0
     teacher_logprobs: Tensor | None = None  # if --teacher is set
+    untruncated_logprobs: Tensor | None = None  # under top-p or top-k, if there is a reference or a teacher
     metrics: dict[str, Tensor] = field(default_factory=dict)  # the mean of what a loss puts here is logged as loss/NAME
 
     def sample_sum(self, values: Tensor) -> Tensor:
@@ -98,19 +99,22 @@ class Tokens:
         return self.sample_sum(values) / self.sample_sum(torch.ones_like(values))
 
     @property
+    def full_logprobs(self) -> Tensor:
+        """Over the whole vocabulary, as the reference's and the teacher's are. They have a gradient."""
+        return self.logprobs if self.untruncated_logprobs is None else self.untruncated_logprobs
+
+    @property
     def kl(self) -> Tensor:
         """An estimate of KL(policy, reference) that is never negative."""
         if self.reference_logprobs is None:
             return torch.zeros_like(self.logprobs)
-        log_ratio = bounded(self.reference_logprobs - self.logprobs)
+        log_ratio = bounded(self.reference_logprobs - self.full_logprobs)
         return log_ratio.exp() - log_ratio - 1
 
 
 def token_advantages(tokens: Tokens, config: Config) -> Tensor:
-    """In on-policy distillation, a token gains by as much as the teacher likes it better than the policy does."""
-    if tokens.teacher_logprobs is None:
-        return tokens.advantages
-    return tokens.advantages + config.teacher_coef * (tokens.teacher_logprobs - tokens.old_logprobs)
+    """In GRPO each token gets its sample's advantage."""
+    return tokens.advantages
 
 
 def bounded(log_ratio: Tensor) -> Tensor:
@@ -139,6 +143,18 @@ def gspo(tokens: Tokens, config: Config) -> tuple[Tensor, Tensor]:
     return loss * tokens.sample_weight, was_clipped
 
 
+def sft(tokens: Tokens, config: Config) -> tuple[Tensor, Tensor]:
+    """Cross-entropy. Its samples are the data's own answers: see supervised.py."""
+    return -tokens.logprobs, torch.zeros_like(tokens.logprobs, dtype=torch.bool)
+
+
+def distillation(tokens: Tokens, teacher_logprobs: Tensor) -> Tensor:
+    """An estimate of KL(policy, teacher). Its gradient pushes a token up by as much as the teacher likes it better."""
+    own = tokens.full_logprobs
+    ratio = (bounded(tokens.logprobs - tokens.old_logprobs).detach() + (own - own.detach())).exp()
+    return ratio * (own.detach() - teacher_logprobs)
+
+
 def importance_weight(tokens: Tokens, config: Config) -> Tensor:
     """Truncated importance sampling, from the sampler to the weights at the start of the step."""
     return (tokens.old_logprobs - tokens.sampler_logprobs).exp().clamp(max=config.importance_cap)
@@ -151,9 +167,9 @@ def beyond_trust_region(tokens: Tokens, config: Config) -> Tensor:
 
 
 # The choices for --loss. Each returns a loss for every token, and which tokens it clipped.
-LOSSES = {"grpo": grpo, "gspo": gspo}
+LOSSES = {"grpo": grpo, "gspo": gspo, "sft": sft}
 # Those named here get neither the importance weight nor the trust region. They have their own, or need none.
-UNWEIGHTED: set[str] = set()
+UNWEIGHTED = {"sft"}
 
 
 def token_losses(tokens: Tokens, config: Config) -> tuple[Tensor, Tensor]:
@@ -163,6 +179,8 @@ def token_losses(tokens: Tokens, config: Config) -> tuple[Tensor, Tensor]:
         loss = loss * weight * ~beyond_trust_region(tokens, config)
     if config.kl_coef:
         loss = loss + config.kl_coef * weight * tokens.kl
+    if tokens.teacher_logprobs is not None:
+        loss = loss + config.teacher_coef * weight * distillation(tokens, tokens.teacher_logprobs)
     if config.entropy_coef:
         loss = loss - config.entropy_coef * tokens.entropy
     return loss, was_clipped

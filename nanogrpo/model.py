@@ -54,8 +54,14 @@ class Policy(nn.Module):
     def mixtures(self) -> list[MixtureOfExperts]:
         return [layer.mlp for layer in self.model.layers if isinstance(layer.mlp, MixtureOfExperts)]
 
-    def forward(self, row: PackedRow, temperature: float, own_routes: bool = False) -> tuple[Tensor, Tensor]:
-        """The log-prob of each of the row's targets, and the entropy where it was drawn: both fp32 [R]."""
+    def forward(
+        self, row: PackedRow, temperature: float, own_routes: bool = False, also_untruncated: bool = False
+    ) -> tuple[Tensor, ...]:
+        """The log-prob of each of the row's targets, and the entropy where it was drawn: both fp32 [R].
+
+        Under top-p or top-k they are over the tokens that the sampler kept. `also_untruncated` adds a third tensor,
+        the log-probs over the whole vocabulary.
+        """
         replays = ROUTES in row.per_token and not own_routes
         self.replay = RouterReplay(row.picks, row.per_token[ROUTES]) if replays else None
         for mixture in self.mixtures:
@@ -75,8 +81,10 @@ class Policy(nn.Module):
         head = self.kernels.head
         if KEPT_TOKENS in row.per_token and len(row.picks):
             head = partial(truncated_head, kept=row.per_token[KEPT_TOKENS])
-        logprobs, entropy = head(hidden, self.lm_head.weight, targets, temperature)
-        return logprobs[: len(row.picks)].clone(), entropy[: len(row.picks)].clone()
+        outputs = [*head(hidden, self.lm_head.weight, targets, temperature)]
+        if also_untruncated:
+            outputs.append(self.kernels.head(hidden, self.lm_head.weight, targets, temperature)[0])
+        return tuple(output[: len(row.picks)].clone() for output in outputs)
 
     def recompute(self, plan: Plan) -> None:
         """The first layers save only their input and what the plan keeps, and run again in the backward."""

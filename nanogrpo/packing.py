@@ -38,7 +38,9 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
     advantages = np.repeat(loss.advantages(batch.groups, config), list(map(len, episodes)))
     counted = np.array([loss.counts(sample, config) for sample in samples])
     # Samples that probably have no gradient are packed apart, so that their backward can be left out.
-    learns = counted & ((advantages != 0) | bool(config.kl_coef or config.entropy_coef or config.teacher))
+    learns = counted & (
+        (advantages != 0) | bool(config.kl_coef or config.entropy_coef or config.teacher or config.is_sft)
+    )
     is_fed = np.ones(len(samples), bool)
     if config.negative_weight == 0 and len(idle := np.flatnonzero(~learns)):
         is_fed[idle] = counted[idle] & have_gradient([samples[index] for index in idle], config)

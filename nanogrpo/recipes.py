@@ -84,6 +84,14 @@ RECIPES: dict[str, dict[str, Any]] = {
         max_prompt_tokens=1024,
         max_new_tokens=32768,
     ),
+    # 24 H100.
+    "qwen3.5-35b-32k": dict(
+        model="Qwen/Qwen3.5-35B-A3B",
+        prompts_per_step=128,
+        group_size=8,
+        max_prompt_tokens=1024,
+        max_new_tokens=32768,
+    ),
     # 32 A100-80G.
     "qwen3-30b-32k": dict(
         model="Qwen/Qwen3-30B-A3B",

@@ -18,12 +18,13 @@ from nanogrpo.config import Config
 from nanogrpo.layout import Plan
 from nanogrpo.model import Policy
 from nanogrpo.packing import PackedRow, named_arrays, pack
-from nanogrpo.sample import MicroBatch, Minibatch, ReplicaBatch, Sample
+from nanogrpo.sample import KEPT_TOKENS, MicroBatch, Minibatch, ReplicaBatch, Sample
 
+OUTPUTS = "logprobs", "entropy", "untruncated"  # of a policy
 SAMPLED_WEIGHTS = 2**15  # of each shard, for update_norm
 
 KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
-Frozen = Callable[..., tuple[Tensor, Tensor]]  # a model that does not learn, called as a Policy is
+Frozen = Callable[..., tuple[Tensor, ...]]  # a model that does not learn, called as a Policy is
 
 
 class Trainer:
@@ -104,9 +105,12 @@ class Trainer:
             root.set_requires_gradient_sync(is_last)
             root.set_reshard_after_backward(is_last)
         row = self.pack(micro)
-        with torch.no_grad():
-            frozen = [model(row, self.config.temperature, own_routes=True)[0] for model in self.frozen.values()]
-        logprobs, entropy = self.policy(row, self.config.temperature, self.own_routes)
+        temperature = self.config.temperature
+        with torch.no_grad():  # with their own routes, and over the whole vocabulary
+            frozen = {name: model(replace(row, per_token={}), temperature)[0] for name, model in self.frozen.items()}
+        is_truncated = bool(frozen) and KEPT_TOKENS in row.per_token
+        outputs = dict(zip(OUTPUTS, self.policy(row, temperature, self.own_routes, also_untruncated=is_truncated)))
+        logprobs = outputs["logprobs"]
         old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
         self.flops += micro.forward_flops
         if self.policy.expert_counts is not None:
@@ -116,10 +120,12 @@ class Trainer:
 
         gradients = [(logprobs, torch.zeros_like(logprobs))]  # a replica may have no sample, and must still take part
         if micro.samples:
-            own_values = [logprobs, entropy, old_logprobs, *frozen]
-            tokens = self.run_loss(micro, minibatch, *self.whole_samples(own_values, row, micro))
-            outputs = (logprobs, tokens.logprobs.grad), (entropy, tokens.entropy.grad)
-            gradients = [(output, grad[row.places]) for output, grad in outputs if grad is not None] or gradients
+            own = outputs | frozen | {"old": old_logprobs}
+            whole = dict(zip(own, self.whole_samples(list(own.values()), row, micro)))
+            leaves = [whole[name].requires_grad_() for name in outputs]
+            self.run_loss(micro, minibatch, whole)
+            pairs = zip(outputs.values(), (leaf.grad for leaf in leaves))
+            gradients = [(output, grad[row.places]) for output, grad in pairs if grad is not None] or gradients
         if not micro.learns:
             must_reduce = is_last and self.has_gradient and self.plan.reduce_once
             if not (must_reduce or self.any_nonzero([gradient for _, gradient in gradients])):
@@ -140,16 +146,8 @@ class Trainer:
             dist.all_reduce(whole, group=self.row_group)
         return [value.clone() for value in whole]
 
-    def run_loss(
-        self,
-        micro: MicroBatch,
-        minibatch: Minibatch,
-        logprobs: Tensor,
-        entropy: Tensor,
-        old_logprobs: Tensor,
-        *frozen_logprobs: Tensor,
-    ) -> loss.Tokens:
-        """Run loss.py on whole samples. Their log-probs and entropy are left with its gradients."""
+    def run_loss(self, micro: MicroBatch, minibatch: Minibatch, whole: dict[str, Tensor]) -> None:
+        """Run loss.py on whole samples. The policy's outputs in `whole` are left with its gradients."""
 
         def on_device(values: ArrayLike, dtype: DTypeLike = None) -> Tensor:
             return torch.from_numpy(np.asarray(values, dtype)).to(self.ranks.device, non_blocking=True)
@@ -158,20 +156,21 @@ class Trainer:
             return on_device(values).float()[owners]
 
         samples = micro.samples
-        frozen = dict(zip(self.frozen, frozen_logprobs))
+        logprobs, old_logprobs = whole["logprobs"], whole["old"]
         drawn = [sample.drawn_length for sample in samples]
         owners = on_device(np.arange(len(samples)).repeat(drawn))  # each token's sample
         lengths = on_device(drawn, np.float32)
         counted_samples = max(minibatch.samples, 1)
         weights = loss.mean_weights(lengths, max(minibatch.tokens, 1), counted_samples, self.config)
-        log_ratios = torch.zeros_like(weights).index_add(0, owners, logprobs - old_logprobs) / lengths
+        log_ratios = torch.zeros_like(weights).index_add(0, owners, logprobs.detach() - old_logprobs) / lengths
         tokens = loss.Tokens(
-            logprobs=logprobs.requires_grad_(),
-            entropy=entropy.requires_grad_(),
+            logprobs=logprobs,
+            entropy=whole["entropy"],
+            untruncated_logprobs=whole.get("untruncated"),
             old_logprobs=old_logprobs,
             sampler_logprobs=on_device(np.concatenate([one.logprobs[one.loss_mask] for one in samples]), np.float32),
-            reference_logprobs=frozen.get("reference"),
-            teacher_logprobs=frozen.get("teacher"),
+            reference_logprobs=whole.get("reference"),
+            teacher_logprobs=whole.get("teacher"),
             advantages=by_token(micro.advantages),
             sample_log_ratio=log_ratios[owners],
             sample_weight=(1 / (counted_samples * lengths * weights))[owners],
@@ -188,7 +187,6 @@ class Trainer:
         total.backward()
         if self.row_group.rank() == 0:  # the others have computed the same
             self.record(tokens, total, was_clipped)
-        return tokens
 
     def any_nonzero(self, gradients: list[Tensor]) -> bool:
         """On any trainer."""
@@ -247,7 +245,7 @@ class Trainer:
         if tokens.reference_logprobs is not None:
             self.add("kl", tokens.kl)
         if tokens.teacher_logprobs is not None:
-            self.add("teacher_kl", tokens.old_logprobs - tokens.teacher_logprobs)
+            self.add("teacher_kl", tokens.full_logprobs - tokens.teacher_logprobs)
         for name, values in tokens.metrics.items():
             self.add(f"loss/{name}", torch.as_tensor(values))
 

@@ -87,6 +87,7 @@ def models(tmp_path_factory):
     for kind in tiny.KINDS | tiny.FAMILY_KINDS:
         tiny.save_model(tiny.make_model(kind), folder / kind)
     tiny.save_hybrid(folder / "qwen3.5")
+    tiny.save_hybrid(folder / "qwen3.5-moe", experts=True)
     rows = ({"prompt": f"question {index}: {'x' * (index % 7)}", "answer": str(index)} for index in range(42))
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder

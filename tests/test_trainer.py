@@ -60,6 +60,9 @@ SETTINGS = [
     dict(entropy_coef=0.2),
     dict(mask_cut_off=True),
     dict(minibatches=1),
+    dict(passes=2),
+    dict(negative_weight=0.5),
+    dict(negative_weight=0.0, passes=2, kl_coef=0.1),
     dict(loss_mean="sample", kl_coef=0.1),
     dict(loss_mean="constant"),
     dict(compare.GSPO, loss_mean="constant", entropy_coef=0.1),
@@ -165,6 +168,22 @@ def test_a_flat_batch_or_a_gradient_that_is_not_finite_moves_no_weight(make, rew
     assert max(compare.against_reference(trainer, tiny.make_batch())[0].values()) < 1e-5
 
 
+def test_with_no_weight_on_negatives_they_cost_no_forward_unless_the_loss_reads_them(make, monkeypatch):
+    def fed():
+        return sum(len(micro.samples) for micro, _ in compare.rows(trainer, batch))
+
+    trainer, batch = make(negative_weight=0.0), tiny.make_batch([(4, range(1, 41))])
+    negatives = int((loss.advantages(batch.groups, Config()) < 0).sum())
+    assert fed() == 40 - negatives + math.ceil(negatives / 16)
+    assert max(compare.against_reference(trainer, batch)[0].values()) < 1e-5
+    monkeypatch.setattr(loss, "token_advantages", lambda tokens, _: tokens.advantages + 0.1)
+    assert fed() == 40
+
+
+def test_sft_is_transformers_own_cross_entropy(make):
+    assert max(compare.sft_against_transformers(make(loss="sft", temperature=1.0)).values()) < 1e-5
+
+
 def test_a_step_that_is_given_up_moves_no_weight(make):
     trainer, answers = make(plan=dict(reduce_once=True)), iter([True, True, False])
     before = weights(trainer)
@@ -188,6 +207,7 @@ def test_learning_rate_schedules():
 
     assert rates() == [8] * 6
     assert rates(warmup_steps=2, lr_decay="linear") == [4, 8, 8, 6, 4, 2]
+    assert rates(warmup_steps=2, lr_decay="linear", min_lr_ratio=0.5) == [4, 8, 8, 7, 6, 5]
     assert rates(warmup_steps=3, lr_decay="cosine") == pytest.approx([8 / 3, 16 / 3, 8, 8, 6, 2])
 
 

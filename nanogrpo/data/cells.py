@@ -135,7 +135,7 @@ def is_nested(value: dict[str, Any], depth: int) -> bool:
     level: list[Any] = [value]
     for _ in range(depth):
         inside = chain.from_iterable(one.values() if isinstance(one, dict) else one for one in level)
-        level = [one for one in inside if isinstance(one, dict | list)]
+        level = [one for one in inside if isinstance(one, (dict, list))]
         if not level:
             return False
     return True

@@ -36,13 +36,16 @@ class Chat:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, config: "Config", tools: list[Any] | None) -> None:
-        """`tools` are the schemas of --tools, which stand in for a row's own."""
+    def __init__(self, tokenizer: Any, config: "Config", tools: list[Any] | None, is_whole: bool = False) -> None:
+        """`tools` are the schemas of --tools, which stand in for a row's own. A whole chat ends with its answer."""
         self.tools = tools
         self.tokenizer = tokenizer
+        self.was_mislabelled = getattr(tokenizer, "was_mislabelled", False)
         self.config = config
         self.arguments = {"add_generation_prompt": True, **json.loads(config.chat_template_kwargs), "tokenize": False}
         self.arguments |= {"tools": tools} if tools else {}
+        self.arguments |= {"add_generation_prompt": False} if is_whole else {}
+        self.prefill = "" if is_whole else config.prefill
         self.markers = self.find_markers() if tokenizer.chat_template else ()
         self.structural_tokens = {*self.markers, tokenizer.eos_token} - {None} if self.markers else set()
 
@@ -86,7 +89,7 @@ class Template:
         return True
 
     def render(self, chats: list[Chat]) -> list[str]:
-        return [text + self.config.prefill for text in self.apply(chats)]
+        return [text + self.prefill for text in self.apply(chats)]
 
     def apply(self, chats: list[Chat]) -> list[str]:
         if len(chats) > 1 and any(chat.tools or chat.rendered for chat in chats):
@@ -167,11 +170,11 @@ def end_of_turn(tokenizer: Any) -> int:
     )
 
 
-def within_limit(tokenizer: Any, texts: list[str], config: "Config") -> list[bool]:
+def within_limit(tokenizer: Any, texts: list[str], limit: int) -> list[bool]:
     """Which texts are within the limit. Tokenizing is most of the cost of loading, so only long ones are counted."""
     # A token covers at least one byte. Unicode normalization may triple the bytes, and a tokenizer may add two tokens.
     most = [2 + (len(text) if text.isascii() else 3 * len(text.encode())) for text in texts]
-    doubtful = [index for index, bound in enumerate(most) if bound > config.max_prompt_tokens]
+    doubtful = [index for index, bound in enumerate(most) if bound > limit]
     long = [texts[index] for index in doubtful]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend and not backend.truncation and not backend.padding:  # a third quicker, for it tracks no offsets
@@ -180,7 +183,7 @@ def within_limit(tokenizer: Any, texts: list[str], config: "Config") -> list[boo
         encoded = tokenize(tokenizer, long)
     for index, tokens in zip(doubtful, encoded):
         most[index] = len(tokens)
-    return [bound <= config.max_prompt_tokens for bound in most]
+    return [bound <= limit for bound in most]
 
 
 def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:

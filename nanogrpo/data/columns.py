@@ -71,7 +71,12 @@ def has_prompts(rows: list[Row]) -> bool:
 
 
 def choose_columns(
-    location: str, rows: list[Row], prompt_key: str | None, answer_key: str | None, needs_answer: bool
+    location: str,
+    rows: list[Row],
+    prompt_key: str | None,
+    answer_key: str | None,
+    needs_answer: bool,
+    answer_keys: Sequence[str] = ANSWER_KEYS,
 ) -> Columns:
     """Decide from a source's first rows. A named key that this source lacks is an error."""
     names = list(dict.fromkeys(column for row in rows for column in row))
@@ -91,7 +96,7 @@ def choose_columns(
     # Messages win over bare text: in ROLL's files only they have the system turn.
     chats = [key for key in prompts if any(cells.turns(get(row, key)) for row in rows)]
     prompt = (chats or prompts)[0]
-    answers = _present(rows, [answer_key] if answer_key else ANSWER_KEYS)
+    answers = _present(rows, [answer_key] if answer_key else answer_keys)
     if not answers and (answer_key or (needs_answer and not any(cells.solution_turn(get(r, prompt)) for r in rows))):
         fix = "Name it with --answer-key" + ("." if answer_key else ", or give a --reward that needs none.")
         raise UserError(f"{location} has no {answer_key or 'answer'} column (it has: {has}). {fix}")

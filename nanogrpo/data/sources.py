@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import os
-import pickle
 import re
 from array import array
 from collections import Counter
@@ -13,25 +12,23 @@ from fractions import Fraction
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from nanogrpo.config import Config
-from nanogrpo.data.cells import NO_PROMPT, Unusable, get, is_filled, is_nested, question_of, text_in, with_text
-from nanogrpo.data.chat import MAX_CHARS_PER_TOKEN, NAMES_A_FORMAT, Chat, Template, within_limit
+from nanogrpo.data.cells import NO_PROMPT, Unusable, text_in, with_text
+from nanogrpo.data.chat import NAMES_A_FORMAT, Template
 from nanogrpo.data.columns import (
     ANSWER_KEYS,
     PROMPT_KEYS,
     Columns,
-    Example,
     choose_columns,
     has_prompts,
     read_example,
     with_conventions,
 )
-from nanogrpo.data.format1 import old_target, old_turns
+from nanogrpo.data.demonstrations import COMPLETION_KEYS, AssistantTurns
 from nanogrpo.data.readers import (
     DATA_FILE,
-    MAX_ROW_CHARS,
     SPLIT_IN_PATH,
     PlacedRows,
     Row,
@@ -41,19 +38,18 @@ from nanogrpo.data.readers import (
     listing,
     read_source,
 )
+from nanogrpo.data.rows import Dropped, NumberedRow, RowReader, Slotted, check_depth
 from nanogrpo.data.stream import Data, Problem, PromptSet
 from nanogrpo.data.targets import ANSWER_KINDS, may_have_decimal_comma
 from nanogrpo.data.tasks import TASKS
 from nanogrpo.environment.reward_specs import split_options
 from nanogrpo.errors import UserError, printable
-from nanogrpo.grader import NUMBER, accepted, choice_letters
 from nanogrpo.redaction import SOURCE_OPTIONS, digest, public_spec
-from nanogrpo.rewards import CORRECTNESS, math_reward
+from nanogrpo.rewards import CORRECTNESS
 from nanogrpo.sample import Program, Setup
 
 FIRST_ROWS = 100  # a source's conventions are read from these
 MAX_COLUMNS = 10_000
-MAX_DEPTH = 100  # of lists and objects inside a row
 MAX_ROWS = 10**8
 CHOICES = {"decimal": ("comma", "point"), "answers": ANSWER_KINDS, "lists": ("any", "whole")}
 COMMA_AS_LIST = "kept: an answer such as 0,5 is read as a list of numbers"
@@ -76,7 +72,7 @@ def load_data(config: Config, tokenizer: Any, describe: Callable[[Setup], Progra
     """Read every source of the run. Whatever is wrong with one raises a UserError. `describe` imports a setup."""
     train = [_parse_source(text, config, evaluation=False) for text in config.data]
     evaluations = [_parse_source(text, config, evaluation=True) for text in config.eval_data]
-    if not evaluations:
+    if not evaluations and not config.is_sft:
         tasks = {source.location: source for source in train if source.location in TASKS}
         evaluations = [replace(source, options={}, evaluation=True) for source in tasks.values()]
     if config.reward == ("none",) and train:  # held-out prompts still get their own kind's reward
@@ -90,7 +86,8 @@ def load_data(config: Config, tokenizer: Any, describe: Callable[[Setup], Progra
         program = describe(source.setup) if describe and any(source.setup) else Program([], {})
         if program.may_open and not source.evaluation and "data" not in config.given and not config.recipe:
             raise UserError("episodes need rows. Name them with --data, or pass --data seeds for a column of seeds.")
-        loader = Loader(source, name, Template(tokenizer, config, program.schemas or None), config, program)
+        is_whole = config.is_sft and not source.evaluation
+        loader = Loader(source, name, Template(tokenizer, config, program.schemas or None, is_whole), config, program)
         rows: PlacedRows
         if source.location in TASKS:
             rows = ((name, row) for row in generate(source.location)[source.evaluation])
@@ -168,21 +165,12 @@ def _names(sources: list[Source]) -> list[str]:
     return names
 
 
-class Usable(NamedTuple):
-    number: int
-    stored: Row  # as the file has it
-    row: Row
-    example: Example
-    chat: Chat
-
-
 class Loader:
     columns: Columns
 
     def __init__(self, source: Source, name: str, template: Template, config: Config, program: Program) -> None:
         self.program = program
         self.has_prompts = True
-        self.names_format = False  # all of its first prompts do
         self.dropped = array("q")  # the numbers of rows that have a prompt
         self.last_sampled = MAX_ROWS  # the number of the last row within --eval-prompts
         self.times_asked: Counter[int] = Counter()  # of each prompt of an evaluation set
@@ -194,9 +182,15 @@ class Loader:
         self.prompts.setup = source.setup
         usual = source.location if self.is_task and source.location in CORRECTNESS else "math"
         self.rewards = source.rewards or ("episode" if program.has_reward else usual,)
+        self.limit = config.max_prompt_tokens
+        self.too_long = f"longer than --max-prompt-tokens {self.limit}"
+        self.turns = AssistantTurns(template) if config.is_sft and not source.evaluation else None
+        if self.turns:  # the row's own answer is trained on, and nothing is scored
+            self.rewards = ("none",)
+            self.limit += config.max_new_tokens
+            self.too_long = f"longer than --max-prompt-tokens plus --max-new-tokens, {self.limit}"
         self.in_use = {split_options(spec)[0] for spec in self.rewards}
         self.needs_answer = bool(self.in_use.intersection(CORRECTNESS))
-        self.too_long = f"longer than --max-prompt-tokens {config.max_prompt_tokens}"
         self.notes: list[str] = []  # about whole files
         self.counts: Counter[str] = Counter()  # of remarks about rows
         self.first: dict[str, tuple[int, str]] = {}  # the number and place of each remark's first row
@@ -216,21 +210,25 @@ class Loader:
             head = list(map(self.with_stand_in, head))
             rows = map(self.with_stand_in, rows)
         first_rows = [with_text(row) for _, row in head]
-        columns = choose_columns(source.location, first_rows, source.prompt_key, source.answer_key, self.needs_answer)
+        named = source.prompt_key, source.answer_key
+        answer_keys = COMPLETION_KEYS if self.turns else ANSWER_KEYS
+        columns = choose_columns(source.location, first_rows, *named, self.needs_answer, answer_keys)
         self.columns = with_conventions(columns, source.location, first_rows, source.options, self.needs_answer)
-        self.names_format = all(NAMES_A_FORMAT.search(text) for text in self.texts_of(first_rows))
+        names_format = all(NAMES_A_FORMAT.search(text) for text in self.texts_of(first_rows))
 
-        usable = self.usable(chain(head, rows))
-        while chunk := list(islice(usable, 256)):
-            texts = self.template.render([one.chat for one in chunk])
-            for one, text, fits in zip(chunk, texts, within_limit(self.template.tokenizer, texts, self.config)):
-                if fits:
-                    self.keep(one, text)
-                else:
-                    self.drop(self.too_long, one.number, one.chat.place)
+        rules = self.in_use, self.needs_answer, names_format, self.has_prompts, self.turns, self.limit, self.too_long
+        reader = RowReader(self.columns, self.template, *rules)
+        numbered = enumerate(chain(head, rows))
+        for result in self.read_evaluation(reader, numbered) if source.evaluation else reader.read_all(numbered):
+            if result.number + 1 >= MAX_ROWS:
+                raise UserError(f"{source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
+            if isinstance(result, Dropped):
+                self.drop(result.cause, result.number, result.place)
+            else:
+                self.keep(result)
         if self.comma_answer and not self.writes_points:
             raise ambiguous_comma(self.first[COMMA_AS_LIST][1], "answer", self.comma_answer)
-        is_choice = self.all_choices and not source.rewards and not self.program.has_reward
+        is_choice = self.all_choices and not source.rewards and self.rewards == ("math",)
         self.prompts.rewards = ("choice",) if is_choice else self.rewards
         self.prompts.unsampled = sum(number < self.last_sampled for number in self.dropped)
         self.prompts.summary = self.summarize()
@@ -249,35 +247,14 @@ class Loader:
                 example = read_example(row, self.columns, self.needs_answer, is_arrow=False)
                 yield text_in(self.template.with_system_turn(example))
 
-    def usable(self, rows: Iterator[tuple[str, Row]]) -> Iterator[Usable]:
-        wanted = self.config.eval_prompts if self.source.evaluation else None
-        blank = 0
-        for number, (place, stored) in enumerate(rows):
-            if number + 1 >= MAX_ROWS:
-                raise UserError(f"{self.source.location} reaches the limit of {MAX_ROWS:,} rows. Use a part of it.")
+    def read_evaluation(self, reader: RowReader, rows: Iterator[NumberedRow]) -> Iterator[Dropped | Slotted]:
+        """All of it is held out, also what cannot be scored or is not sampled."""
+        for number, (place, row) in rows:
             from_arrow = is_arrow(place.rpartition(", ")[0])
-            row = with_text(stored) if from_arrow else stored
-            if self.source.evaluation:  # all of it is held out, also what cannot be scored or is not sampled
-                with contextlib.suppress(Unusable):
-                    self.prompts.whole.append(self.problem(row, from_arrow))
-                if wanted is not None and number - blank >= wanted:
-                    continue
-            try:
-                example = read_example(row, self.columns, self.needs_answer, from_arrow)
-                if "choice" in self.in_use and not choice_letters(example.answer or "", example.answer or ""):
-                    raise Unusable("the answer is not the letter of an option")
-                if isinstance(get(row, self.columns.prompt), str) or example.tools:  # unpacked only now
-                    _within_depth((place, {"prompt": example.prompt, "tools": example.tools}))
-                chat = self.template.chat(place, example, self.in_use, self.names_format)
-                said = "".join(turn["content"] for turn in chat.messages) + (str(chat.tools) if chat.tools else "")
-                if len(said) > MAX_CHARS_PER_TOKEN * self.config.max_prompt_tokens:
-                    raise Unusable(self.too_long)
-                if not said.isascii() and re.search("[\ud800-\udfff]", said):
-                    raise Unusable("half of a Unicode character in the prompt")
-                yield Usable(number, stored, row, example, chat)
-            except Unusable as cause:
-                self.drop(str(cause), number, place)
-                blank += str(cause) == NO_PROMPT
+            with contextlib.suppress(Unusable):
+                self.prompts.whole.append(self.problem(with_text(row) if from_arrow else row, from_arrow))
+            if number - self.counts[f"dropped: {NO_PROMPT}"] < (self.config.eval_prompts or MAX_ROWS):
+                yield from reader.read([(number, (place, row))])
 
     def problem(self, row: Row, from_arrow: bool) -> Problem:
         try:
@@ -291,51 +268,40 @@ class Loader:
         if cause != NO_PROMPT:
             self.dropped.append(number)
 
-    def why_withheld(self, usable: Usable, text: str) -> str | None:
-        """Such a row keeps its slot, since the runs of earlier versions have one for it."""
-        flaw = usable.example.flaw or self.template.flaw(usable.chat, text)
-        answer = usable.example.answer or ""
-        is_graded_as_maths = not flaw and "math" in self.in_use and not NUMBER.fullmatch(answer)
-        if is_graded_as_maths and not math_reward(f"\\boxed{{{accepted(answer)[0]}}}", answer):
-            return "the answer does not score even as its own response"
-        return flaw
-
-    def keep(self, usable: Usable, text: str) -> None:
-        number, _, row, example, chat = usable
-        self.add_to_digests(usable)
-        self.prompts.columns.update(row, () if example.answer is None else ["answer"])
-        if len(self.prompts.columns) > MAX_COLUMNS:
-            raise UserError(f"{chat.place}: the source is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
-        self.all_choices &= example.is_choice
-        if cause := self.why_withheld(usable, text):
-            self.drop(cause, number, chat.place)
-            self.prompts.withhold()
+    def keep(self, row: Slotted) -> None:
+        prompts = self.prompts
+        prompts.questions.update(row.question)
+        prompts.digest.update(row.as_in_version_1)
+        for column, cell in row.cells.items():
+            if cell is not None:
+                prompts.contents[column].update(b"%d %b\n" % (len(prompts.slots) + 1, cell))
+        prompts.columns.update(row.cells, () if row.answer is None else ["answer"])
+        if len(prompts.columns) > MAX_COLUMNS:
+            raise UserError(f"{row.place}: the source is over the limit of {MAX_COLUMNS:,} columns. Remove some.")
+        self.all_choices &= row.is_choice
+        if row.flaw:
+            self.drop(row.flaw, row.number, row.place)
+            prompts.withhold()
             return
-        messages = [turn for turn in chat.messages if self.has_prompts or turn["role"] == "system"]
-        record = pickle.dumps(
-            (number, text, example.answer, {**row, "prompt": example.prompt}, messages, example.system)
-        )
-        if len(record) > 4 * MAX_ROW_CHARS:
-            raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
-        self.prompts.add(record)
-        if len(self.prompts) == self.config.eval_prompts:
-            self.last_sampled = number
-        if chat.rendered:
-            self.count("kept: it has been through the chat template, and is used as it is", number, chat.place)
-        if self.repeats_another_file(chat.place, text):
-            self.count("kept: an earlier file of the folder has the same prompt", number, chat.place)
+        prompts.add(row.record)
+        if len(prompts) == self.config.eval_prompts:
+            self.last_sampled = row.number
+        if row.is_rendered:
+            self.count("kept: it has been through the chat template, and is used as it is", row.number, row.place)
+        if self.repeats_another_file(row.place, row.text_hash):
+            self.count("kept: an earlier file of the folder has the same prompt", row.number, row.place)
         if self.needs_answer and "decimal" not in self.source.options:
-            self.watch_commas(example.answer or "", number, chat.place)
+            self.watch_commas(row.answer or "", row.number, row.place)
         if self.source.evaluation:
-            self.times_asked[hash(text)] += 1
+            self.times_asked[row.text_hash] += 1
 
     def count(self, remark: str, number: int, place: str) -> None:
         self.counts[remark] += 1
         self.first[remark] = min(self.first.get(remark, (number, place)), (number, place))
 
-    def repeats_another_file(self, place: str, text: str) -> bool:
+    def repeats_another_file(self, place: str, text_hash: int) -> bool:
         file = place.rpartition(", ")[0]
-        return file != self.source.location and self.files.setdefault(hash(text), hash(file)) != hash(file)
+        return file != self.source.location and self.files.setdefault(text_hash, hash(file)) != hash(file)
 
     def watch_commas(self, answer: str, number: int, place: str) -> None:
         if may_have_decimal_comma(answer):
@@ -343,20 +309,6 @@ class Loader:
             self.count(COMMA_AS_LIST, number, place)
         elif "\\" in answer or re.search(r"\d\.\d", answer):
             self.writes_points = True
-
-    def add_to_digests(self, usable: Usable) -> None:
-        """Not of the rendered text: some chat templates put today's date in it."""
-        _, row, _, example, chat = usable
-        prompts = self.prompts
-        question = get(row, self.columns.prompt) if self.columns.is_flattened else question_of(example.prompt)
-        prompts.questions.update(ascii(question).encode())
-        for column, value in row.items():
-            if is_filled(value):
-                prompts.contents[column].update(f"{len(prompts.slots) + 1} {value}\n".encode(errors="replace"))
-        turns = old_turns(chat.messages, self.template.with_system_turn(example))
-        prompts.digest.update(ascii([turns, old_target(row, self.columns, question_of(example.prompt))]).encode())
-        if chat.rendered or chat.tools or getattr(self.template.tokenizer, "was_mislabelled", False):
-            prompts.digest.update(b"version 0.1 made other tokens of this")
 
     def summarize(self) -> str:
         source = self.source
@@ -366,7 +318,7 @@ class Loader:
             raise UserError(f"{source.location} has no usable row, with {self.columns}. {'; '.join(causes)}.")
         facts = [f"{len(prompts):,} {'evaluation' if source.evaluation else 'training'} prompts"]
         facts += ["generated"] if self.is_task else [str(self.columns)] if self.has_prompts else []
-        facts += ["reward " + " + ".join(public_spec("reward", spec) for spec in prompts.rewards)]
+        facts += [] if self.turns else ["reward " + " + ".join(public_spec("reward", one) for one in prompts.rewards)]
         facts += [f"weight {source.options['weight']}"] if "weight" in source.options else []
         if len(self.times_asked) < len(prompts) and source.evaluation:
             repeats = f"only {len(self.times_asked):,} prompts differ, and one comes {max(self.times_asked.values())}"
@@ -379,6 +331,5 @@ class Loader:
 
 
 def _within_depth(placed: tuple[str, Row]) -> tuple[str, Row]:
-    if is_nested(placed[1], MAX_DEPTH):
-        raise UserError(f"{placed[0]}: nested more than the limit of {MAX_DEPTH} deep. Remove it.")
+    check_depth(*placed)
     return placed

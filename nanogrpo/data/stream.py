@@ -10,7 +10,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,7 +104,6 @@ class Data:
         self.held_out = held_out
         self._sets = train
         self._weights = weights
-        self._seed = seed
         self._everything = train + evaluations
         self.train = {prompts.name: prompts for prompts in train}
         self.evaluations: dict[str, Sequence[Prompt]] = {prompts.name: prompts for prompts in evaluations}
@@ -121,7 +120,7 @@ class Data:
             "columns": [{name: one.hexdigest()[:16] for name, one in prompts.contents.items()} for prompts in train],
             "data set": _digest([prompts.digest.hexdigest() for prompts in train] + shares),
         }
-        self._order = lru_cache(maxsize=4 * len(train))(self._shuffle)
+        self._order = lru_cache(maxsize=4 * len(train))(partial(shuffled, seed))
 
     def prompt_at(self, position: int) -> Prompt | None:
         """The training stream. It depends on nothing but the seed and `position`, so a resume needs one integer.
@@ -155,11 +154,6 @@ class Data:
     def _walk(self, stream: int, size: int, position: int) -> int:
         return int(self._order(stream, size, position // size)[position % size])
 
-    def _shuffle(self, stream: int, size: int, epoch: int) -> np.ndarray:
-        # Unlike NumPy's newer generators, this one gives the same order in every version.
-        entropy = np.random.SeedSequence([self._seed, stream, epoch]).generate_state(4)
-        return np.random.RandomState(entropy).permutation(size)
-
     def describe(self) -> str:
         """What was read and what was dropped, and one prompt as the model sees it."""
         shown = next(filter(None, self._everything))
@@ -171,6 +165,12 @@ class Data:
         lines += ["  | " + line for line in _shorten(decode(shown.tokenizer, first.tokens), 700).splitlines()]
         lines += [f"  answer: {'none' if first.answer is None else _shorten(first.answer, 200)}"]
         return printable("\n".join(lines))
+
+
+def shuffled(seed: int, stream: int, size: int, epoch: int) -> np.ndarray:
+    # Unlike NumPy's newer generators, this one gives the same order in every version.
+    entropy = np.random.SeedSequence([seed, stream, epoch]).generate_state(4)
+    return np.random.RandomState(entropy).permutation(size)
 
 
 def _digest(parts: list[str]) -> str:

@@ -35,6 +35,8 @@ def marked_target(solution: str) -> str | None:
 
 def has_other_boxes(solution: str, target: str) -> bool:
     """Then the target may be only the last part of the answer."""
+    if solution.count("box") < 2:
+        return False
     last = {box.content for box in last_boxes(solution)}
     return target == contents(last_boxes(solution)) and any(box.content not in {"", *last} for box in boxes(solution))
 
@@ -148,6 +150,8 @@ def several_letters(answer: str, question: str) -> str | None:
     listed = unpacked(answer)
     if isinstance(listed, list):
         letters = listed if all(one in list(LETTERS[:10]) for one in listed) else []
+    elif len(answer) > 60:
+        return None
     else:
         options = options_in(question)
         letters = list(re.sub(r"[,;|、 ]|\band\b", "", answer))

@@ -111,7 +111,7 @@ class Diagnosis:
                 found = f"the reward has collapsed, from {best.reward:.3g} at step {best.step} to {latest.reward:.3g}."
                 return f"{found} Lower --lr. {self.checkpoint_before(best.step)}"
         entropies = [one["entropy"] for one in self.steps]
-        if entropies and entropies[-1] < COLLAPSED_ENTROPY * entropies[0]:
+        if entropies and entropies[-1] < COLLAPSED_ENTROPY * entropies[0] and not self.config.is_sft:
             last_sound = next(one for one in reversed(self.steps) if one["entropy"] >= entropies[0] / 2)
             found = f"the entropy has collapsed, from {entropies[0]:.2g} to {entropies[-1]:.2g}."
             return f"{found} Lower --lr. {self.checkpoint_before(last_sound['step'] - 1)}"

@@ -28,6 +28,7 @@ from nanogrpo.scheduler import Scheduler
 
 VERDICT_EVERY_STEPS = 10
 REPORT_EVERY_SECONDS = 60
+OF_SAMPLING = "reward", "logprob_gap", "far_ratio_share", "masked_share", "clip_share", "max_staleness"
 MANY_TRUNCATED = 0.1
 MANY_DROPPED = 0.25  # from this share of groups on, the verdict names them
 
@@ -209,12 +210,14 @@ class Monitor:
         self.diagnosis.add_step(step, stats, weights=stats.pop("weights"))
         self.guard(self.guards.check_failures)
         flops = stats.pop("flops")
-        if self.config.replay:
+        if self.config.replay and not self.config.is_sft:
             for group in groups:
                 self.sampled.add_group(group)
         sampled = self.sampled.result()
         line = {"step": step, **metrics.of_batch(step, groups), **stats, **sampled}
         line |= metrics.of_time(spans, seconds, line, flops, self.plan, self.peak_flops)
+        if self.config.is_sft:
+            line = {name: value for name, value in line.items() if name not in OF_SAMPLING}
         if self.flat_prompts:
             news = self.flat_prompts.take_news()
             self.record(self.flat_prompts.store, news)
@@ -224,8 +227,9 @@ class Monitor:
         self.recent_lines.append(line)
         self.shown |= sampled
         self.sampled = self.new_sampled()
-        self.examples["kept"] = groups[0]
-        self.save_examples(step)
+        if not self.config.is_sft:
+            self.examples["kept"] = groups[0]
+            self.save_examples(step)
         if self.config.save_rollouts:
             self.save_groups("rollouts.jsonl", step, groups)
         last_step = self.display.total
@@ -363,9 +367,12 @@ def _slowest_tool(lines: list[dict[str, Any]]) -> str:
 def _summarize(line: dict[str, Any]) -> str:
     """A step's metrics on one line. The first reward, length and cut-off share are of dropped groups too."""
     parts = {name.removeprefix("reward/"): value for name, value in line.items() if name.startswith("reward/")}
-    shown = {**(parts if len(parts) > 1 else {}), "batch": line["reward"]}
-    in_brackets = ", ".join(f"{name} {value:.3f}" for name, value in shown.items())
-    words = [f"reward {line.get('sampled_reward', line['reward']):.3f} ({in_brackets})"]
+    if "reward" in line:
+        shown = {**(parts if len(parts) > 1 else {}), "batch": line["reward"]}
+        in_brackets = ", ".join(f"{name} {value:.3f}" for name, value in shown.items())
+        words = [f"reward {line.get('sampled_reward', line['reward']):.3f} ({in_brackets})"]
+    else:  # under --loss sft
+        words = [f"loss {line['loss']:.4f}", f"length {line['response_length']:.0f}"]
     formats = {
         "sampled_response_length": "length {:.0f}",
         "sampled_length_with_replies": "with replies {:.0f}",

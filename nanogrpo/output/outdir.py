@@ -51,8 +51,8 @@ EXPERIMENT_FLAGS -= {
 DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "minibatches": 1}
 # All that a run writes. config.json says whose the rest is, so it moves last.
 RUN_FILES = """
-    adapter adapter.partial adapter.old-* model model.partial model.old-* checkpoints metrics.jsonl rollouts.jsonl
-    eval_rollouts.jsonl responses.txt superseded timeline.json report.png profile-rank*.json
+    adapter adapter.partial adapter.old-* adapter_base model model.partial model.old-* checkpoints metrics.jsonl
+    rollouts.jsonl eval_rollouts.jsonl responses.txt superseded timeline.json report.png profile-rank*.json
     flat_prompts.jsonl history.jsonl tensorboard wandb config.json
 """.split()
 
@@ -64,13 +64,14 @@ def default_out(config: Config) -> str:
         name: value for name, value in config.flags.items() if name in EXPERIMENT_FLAGS and value != defaults[name]
     }
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    name = f"runs/{config.recipe or Path(config.model).name}"
+    name = old_name = f"runs/{config.recipe or Path(config.model).name}"
+    if earlier_stage := re.search(r"([^/]*[^/.])/(model|checkpoints/step-\d+)/?$", config.model):
+        name = f"runs/{earlier_stage[1]}"
     # Earlier versions named some runs otherwise, but each run has a record of its flags.
-    as_it_was = replace(
-        config, **{flag: value for flag, value in DEFAULTS_UNTIL_0_2.items() if flag not in config.given}
-    )
+    old_defaults = {flag: value for flag, value in DEFAULTS_UNTIL_0_2.items() if flag not in config.given}
+    as_it_was = replace(config, **old_defaults)
     found = []
-    for folder in glob.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}"):
+    for folder in {path for one in (name, old_name) for path in glob.glob(f"{glob.escape(one)}-{'[0-9a-f]' * 8}")}:
         record = _read_record(Path(folder))
         meant = config if "passes" in record else as_it_was  # 0.3 added that flag
         if record and all(history.is_as_stored(flag, meant, record) for flag in EXPERIMENT_FLAGS):

@@ -111,7 +111,9 @@ def _check_like_the_others(sample: Sample, shapes: dict[str, Any]) -> None:
 class RolloutFile:
     """Checked whole when opened, then read a step at a time. Lines in a row with the same `step` are one batch."""
 
-    def __init__(self, path: str, model: PreTrainedConfig, context: int, temperature: float = 1.0) -> None:
+    def __init__(self, path: str, model: PreTrainedConfig, context: int, temperature: float | None = 1.0) -> None:
+        """With no `temperature`, it does not matter how the file was sampled."""
+        self.finished: list[tuple[int, float]] = []  # the offset and the reward of each line that is not truncated
         self.temperature = temperature
         self.path = Path(path)
         self.model = model
@@ -132,6 +134,7 @@ class RolloutFile:
                 try:
                     record, sample = self.parse(line) if line.strip() else ({}, None)
                     if sample:
+                        self.finished += [(offset, sample.reward)] * sample.finished
                         if not self.offsets or record["step"] != step:
                             self.offsets.append(offset)
                             step = record["step"]
@@ -183,7 +186,7 @@ class RolloutFile:
             if array.shape[:1] != (sample.drawn_length,):
                 raise ValueError(f"per_token's {name!r} must have a row for each token that the model drew")
             sample.per_token[name] = self.typed(name, array)
-        if sampling := record.get("sampling"):
+        if self.temperature is not None and (sampling := record.get("sampling")):
             sample.decoding = Decoding(len(response), **sampling, for_training=True)
             self.check_sampling(sample)
         return record, sample
@@ -235,6 +238,17 @@ class RolloutFile:
                 group.scores[id] = Score(sample.reward, sample.reward_parts)
                 group.responses[id] = str(record.get("response", ""))
         return list(groups.values())
+
+    def prompt_at(self, offset: int) -> Prompt:
+        """With the sample of that line in its row."""
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            record, sample = self.parse(file.readline())
+        assert sample
+        text = str(record.get("prompt", ""))
+        return Prompt(
+            record["prompt_id"], sample.prompt_tokens, text, record.get("answer"), "replay", {"sample": sample}
+        )
 
     def _lines(self, index: int) -> Iterator[bytes]:
         with self.path.open("rb", buffering=2**20) as file:

@@ -253,7 +253,8 @@ class Memory:
                 attention += 4 * 20 * v  # transformers' own code, all in fp32
         if sparse:  # each copy of a token, on its expert's rank: the input, the MLP, and that times the router's weight
             copy = imbalance * (shape.hidden + (widths + 1) * shape.expert_width)
-            mlp = (shape.hidden + shape.top_k * copy) / plan.tp
+            shared = widths * shape.shared_width + shape.hidden * bool(shape.shared_width)
+            mlp = (shape.hidden + shape.top_k * copy + shared) / plan.tp
         else:
             mlp = shape.hidden + widths * shape.mlp_width / plan.tp
         return attention, norm * norms + item * mlp

@@ -76,7 +76,7 @@ class Planner:
         self.memory = Memory(config, architecture, hardware)
         self.shape = shape = self.memory.shape
         self.dtype = config.dtype or ("bfloat16" if hardware.is_gpu else "float32")
-        self.engine = None if config.replay and training else self.choose_engine()
+        self.engine = None if training and not config.generates else self.choose_engine()
         self.decoding = decoding.requested(config, shape, hardware, self.engine)
         if training and (config.recompute_layers or 0) > shape.layers:
             raise UserError(f"--recompute-layers is above the model's {shape.layers} layers. Use 0 to {shape.layers}.")
@@ -127,7 +127,7 @@ class Planner:
         gpus = self.hardware.gpus
         shapes = [one for one in (shape, self.memory.teacher) if one]
         engine_tps = self.engine_tps()
-        splits = range(0 if config.lend else 1, gpus) if self.engine else [0]
+        splits = range(0 if config.lend else 1, gpus) if self.engine and not config.is_sft else [0]
         if not self.training:
             layouts = [dict(rollout_gpus=gpus, engine_tp=size, tp=1, cp=1, ep=1) for size in engine_tps]
         elif not splits:

@@ -205,7 +205,7 @@ class StepTime:
 def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> StepTime:
     """The shortest step in which the engines generate a batch, and its longest answer is in time."""
     costs = Costs(config, architecture, hardware, plan)
-    batch = config.prompts_per_step * config.group_size
+    batch = config.prompts_per_step * (1 if config.is_sft else config.group_size)
     prompt, lengths = _usual_lengths(config)
     trained = lengths
     if config.drops_flat_groups:
@@ -213,7 +213,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
         trained = trained.clip(max=_longest(config))
     trained_tokens = batch * trained.mean()
     training = costs.training(prompt, trained) * batch / len(trained)
-    if not plan.engine:
+    if not plan.engine or config.is_sft:
         return StepTime(training, training, "trainers", trained_tokens)
 
     tokens = batch * lengths.mean() / (1 - drawn_flat(config, config.expected_flat))

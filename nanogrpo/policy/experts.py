@@ -1,4 +1,4 @@
-"""Qwen3's mixture of experts, with the experts spread over the EP ranks. Tokens travel to them and back."""
+"""A mixture of experts, with the experts spread over the EP ranks. Tokens travel to them and back."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.tensor import DTensor
 
 from nanogrpo.policy.kernels import Kernels
-from nanogrpo.policy.layers import local
+from nanogrpo.policy.layers import fast_mlp, local
 from nanogrpo.policy.recompute import Kept
 
 
@@ -117,12 +117,17 @@ class RouterReplay:
 
 
 class MixtureOfExperts(nn.Module):
+    gate: Any
+    shared_expert_gate: nn.Linear
+
     def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept, layer: int) -> None:
         super().__init__()
         self.layer = layer
         self.replay: RouterReplay | None = None  # of the last forward, and so of its recomputation
+        for name, child in block.named_children():  # in the block's own order, which the weight sync goes by
+            self.add_module(name, child)
         self.experts = Experts(block.experts.gate_up_proj, block.experts.down_proj, kernels)
-        self.gate = block.gate
+        self.shared_expert = fast_mlp(block.shared_expert, kernels) if hasattr(block, "shared_expert") else None
         self.group = group
         self.kept = kept
         self.kernels = kernels
@@ -135,13 +140,14 @@ class MixtureOfExperts(nn.Module):
         if self.replay:
             chosen = self.replay.overrule(self.layer, chosen)
             weights = shares.gather(1, chosen)
-        if self.gate.norm_topk_prob:
+        if getattr(self.gate, "norm_topk_prob", True):
             weights = weights / weights.sum(-1, keepdim=True)
         return chosen, weights.to(x.dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
         x = hidden.squeeze(0)  # [tokens, hidden]; under TP and CP these tokens are this rank's alone
         self.chosen, weights = self.route(x)
+        shared = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid() if self.shared_expert else None
         by_expert = self.kept.compute("routes", lambda: Permutation(self.chosen))
         weights = by_expert.sort_values(weights)
         counts = self.count(torch.ones_like(x[:, 0], dtype=torch.bool))
@@ -150,7 +156,8 @@ class MixtureOfExperts(nn.Module):
             out = self.experts(by_expert.sort(x), ends, weights)
         else:
             out = self.apply_remotely(by_expert.sort(x), counts, weights)
-        return by_expert.unsort(out).view_as(hidden)
+        out = by_expert.unsort(out)
+        return (out if shared is None else out + shared).view_as(hidden)
 
     def count(self, tokens: Tensor) -> Tensor:
         """How many of the marked tokens went to each expert. torch.bincount would wait for the GPU."""

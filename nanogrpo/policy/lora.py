@@ -42,8 +42,8 @@ class Lora:
         layers = policy.model.layers
         has_experts = any(hasattr(layer.mlp, "experts") for layer in layers)
         for layer in layers:
-            for module in (layer.self_attn if has_experts else layer).modules():
-                if isinstance(module, nn.Linear):
+            for name, module in layer.named_modules():
+                if isinstance(module, nn.Linear) and not (has_experts and name.startswith("mlp.")):
                     self._adapt(module)
 
     def _adapt(self, linear: Any) -> None:

@@ -15,7 +15,7 @@ import huggingface_hub
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
 
@@ -35,9 +35,10 @@ SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 MODELS_OWN_FILES = """
     config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
     vocab.json vocab.txt merges.txt tekken.json chat_template.jinja chat_template.json *.model *.tiktoken
-    preprocessor_config.json video_preprocessor_config.json processor_config.json untrained.bin
+    preprocessor_config.json video_preprocessor_config.json processor_config.json untrained.bin float32.bin
 """.split()
 UNTRAINED_FILE = "untrained.bin"  # in a checkpoint. It is safetensors, under a name that a resume passes over.
+FLOAT32_FILE = "float32.bin"  # likewise: the vectors that a model in 16 bits keeps in fp32, as they were at the start
 UNTRAINED_PARTS = ("model.visual.", "mtp.")
 BESIDE_VISION = "model.language_model."  # where such a folder has the text model's "model."
 # Without one of these, a model that has it would silently be another.
@@ -87,8 +88,8 @@ def read_architecture(config: Config) -> PreTrainedConfig:
     folder = model_folder(config.model, ["config.json", "adapter_config.json"])
     if (folder / "adapter_config.json").exists() and not is_checkpoint(folder):
         raise UserError(
-            f"{config.model} holds an adapter, which transformers would apply. Merge it with peft's merge_and_unload() "
-            "and save the result to a new folder, or name a folder without adapter_config.json."
+            f"{config.model} holds an adapter, which transformers would apply. Name the model/ beside it, or load its "
+            "base in float32, call peft's merge_and_unload() and save the result to a new folder."
         )
     if is_checkpoint(folder) and _read_json(folder / "checkpoint.json").get("lora"):
         raise UserError(
@@ -182,16 +183,15 @@ class StoredWeights:
             shards = json.loads((file.metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
             for key in file.keys():  # noqa: SIM118
                 shape = file.get_slice(key).get_shape()
-                if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", key):
+                name = key.replace(BESIDE_VISION, "model.")
+                if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
                     name = f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"
                     start = [int(expert[2]), shape[0] if expert[3] == "up" else 0, 0]
                     self.pieces[name].append(StoredBlock(file, key, start, [1, *shape]))
                 elif shards:
                     self.pieces[key].append(StoredBlock(file, key, shards[key]["saved_offsets"], shape))
                 else:
-                    self.pieces[key.replace(BESIDE_VISION, "model.")] = [
-                        StoredBlock(file, key, [0] * len(shape), shape)
-                    ]
+                    self.pieces[name] = [StoredBlock(file, key, [0] * len(shape), shape)]
 
     def find(self, name: str, shape: Sequence[int], tied: bool) -> list[StoredBlock]:
         """A tied matrix may be stored under either of its names."""
@@ -206,6 +206,12 @@ class StoredWeights:
     def tensor(self, name: str) -> torch.Tensor:
         """One that is stored whole."""
         return self.pieces[name][0].file.get_tensor(self.pieces[name][0].key)
+
+    def float32_vectors(self) -> list[str]:
+        """The names of those that are stored in fp32, if any parameter is stored otherwise."""
+        first_pieces = {name: pieces[0] for name, pieces in self.pieces.items() if name.startswith("model.layers.")}
+        wide = {name: one for name, one in first_pieces.items() if one.file.get_slice(one.key).get_dtype() == "F32"}
+        return [name for name, one in wide.items() if len(one.shape) == 1 and len(wide) < len(first_pieces)]
 
     def fill(self, block: torch.Tensor, start: Sequence[int], pieces: list[StoredBlock]) -> torch.Tensor:
         """Read only the part of a parameter that `block` covers."""
@@ -259,17 +265,23 @@ def has_vision(small_files: dict[str, bytes]) -> bool:
 def small_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
     """With these, a saved model is prompted and stops as it did in training."""
     files = read_small_files(config.model)
+    stored = StoredWeights(weight_files(config.model))
     if has_vision(files) and UNTRAINED_FILE not in files:
-        stored = StoredWeights(weight_files(config.model))
-        files[UNTRAINED_FILE] = save(
-            {name: stored.tensor(name) for name in stored.pieces if name.startswith(UNTRAINED_PARTS)}
-        )
+        untrained = [name for name in stored.pieces if name.startswith(UNTRAINED_PARTS)]
+        files[UNTRAINED_FILE] = save({name: stored.tensor(name) for name in untrained})
+    if names := load(files[FLOAT32_FILE]) if FLOAT32_FILE in files else stored.float32_vectors():
+        vectors = {name: torch.empty(sum(piece.shape[0] for piece in stored.pieces[name])) for name in names}
+        files[FLOAT32_FILE] = save({name: stored.fill(one, [0], stored.pieces[name]) for name, one in vectors.items()})
     if template := read_chat_template(config):  # transformers prefers it to tokenizer_config.json's
         files["chat_template.jinja"] = template.encode()
-    if template or config.has_turns:
-        generation = json.loads(files.get("generation_config.json", b"{}")) | {"eos_token_id": eos_ids}
-        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+    generation = json.loads(files.get("generation_config.json", b"{}"))
+    if eos_ids and eos_ids != sorted(_as_list(generation.get("eos_token_id", []))):
+        files["generation_config.json"] = json.dumps(generation | {"eos_token_id": eos_ids}, indent=2).encode()
     return files
+
+
+def _as_list(ids: Any) -> list[Any]:
+    return ids if isinstance(ids, list) else [ids]
 
 
 def read_chat_template(config: Config) -> str | None:
@@ -347,5 +359,5 @@ def eos_ids(model: str, tokenizer: Any) -> list[int]:
     for path in (folder / "config.json", folder / "generation_config.json"):
         settings = json.loads(path.read_bytes()) if path.exists() else {}
         for named in settings.get("eos_token_id"), (settings.get("text_config") or {}).get("eos_token_id"):
-            ids.update(named if isinstance(named, list) else [named])
+            ids.update(_as_list(named))
     return sorted(ids - {None})

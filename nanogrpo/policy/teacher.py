@@ -1,4 +1,4 @@
-"""--teacher: a frozen model of any family. loss.token_advantages compares its log-probs with the policy's."""
+"""--teacher: a frozen model of any family. loss.distillation compares its log-probs with the policy's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,6 @@ from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.packing import PackedRow
 from nanogrpo.policy import pretrained
-from nanogrpo.sample import KEPT_TOKENS
 
 TRIAL_TEXT = f"{pretrained.ROUND_TRIP_TEXT} 1234567 + x_1^2  =\t3.14, naïve 你好"
 
@@ -53,6 +52,11 @@ def check_teacher(config: Config, tokenizer: Any) -> None:
             f"--teacher {config.teacher} has another tokenizer than {config.model}: {cause}. "
             "Choose a teacher with the same one."
         )
+    if theirs.eos_token_id not in pretrained.eos_ids(config.model, tokenizer):
+        raise UserError(
+            f"--teacher {config.teacher} ends an answer with {theirs.eos_token}, and {config.model} with "
+            f"{tokenizer.eos_token}, so it would be taught never to stop. Train it with --loss sft first."
+        )
     with _as_teacher():
         pretrained.check_weights(config.teacher, teacher_of(config))
 
@@ -62,8 +66,7 @@ def within_vocabulary(teacher: Any) -> Callable[..., Any]:
     last = teacher.model.config.vocab_size - 1
 
     def forward(row: PackedRow, *args: Any, **options: Any) -> Any:
-        kept = {name: ids.clamp(max=last) for name, ids in row.per_token.items() if name == KEPT_TOKENS}
-        row = replace(row, tokens=row.tokens.clamp(max=last), targets=row.targets.clamp(max=last), per_token=kept)
+        row = replace(row, tokens=row.tokens.clamp(max=last), targets=row.targets.clamp(max=last))
         return teacher(row, *args, **options)
 
     return forward

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from nanogrpo.families import Shape, windows_of
+from nanogrpo.families import Shape, mlp_width, windows_of
 from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Spans
 from nanogrpo.policy.linear_attention import Heads, Sequences
 
@@ -113,7 +113,7 @@ class Trial:
         return self.with_gradients(kernel, [q, k], angles.cos(), angles.sin())
 
     def swiglu(self, kernel: Kernel) -> Results:
-        return self.with_gradients(kernel, list(self.random(2, 1, 37, self.model.intermediate_size)))
+        return self.with_gradients(kernel, list(self.random(2, 1, 37, mlp_width(self.model))))
 
     def gate_up(self, kernel: Kernel) -> Results:
         return self.with_gradients(kernel, [self.random(37, 2 * self.model.moe_intermediate_size)])

@@ -78,7 +78,9 @@ def adapt_to_linear_attention(
     blocks = max(kv_tokens * full // group // block, one_sample) + 2
 
     fixed["block_size"] = block
-    extra["hf_overrides"]["architectures"] = ["Qwen3_5ForCausalLM"]  # without the vision tower
+    extra["hf_overrides"]["architectures"] = [
+        f"Qwen3_5{'Moe' if shape.experts else ''}ForCausalLM"
+    ]  # without the vision tower
     tunable["num_gpu_blocks_override"] = blocks
     tunable["max_num_seqs"] = min(tunable["max_num_seqs"], blocks - 1)  # a CUDA graph needs a block for each
     tunable["max_num_batched_tokens"] = max(tunable["max_num_batched_tokens"], block)
@@ -106,9 +108,10 @@ def _import_qwen3_5_without_torchvision() -> None:
 
     for name in "qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl":
         sys.modules.setdefault(f"transformers.models.{name}", MagicMock())
-    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForCausalLM
+    from vllm.model_executor.models import qwen3_5
 
-    ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)  # or a subprocess would import it again
+    for name in "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM":
+        ModelRegistry.register_model(name, getattr(qwen3_5, name))  # or a subprocess would import it again
 
 
 def _group_size(layers_of_each_kind: Collection[int]) -> int:

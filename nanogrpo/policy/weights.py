@@ -10,13 +10,16 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from nanogrpo.policy.lora import is_adapter
-from nanogrpo.policy.pretrained import HEAD, StoredWeights
+from nanogrpo.policy.pretrained import BESIDE_VISION, HEAD, StoredWeights
 
 
 def as_stored(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Views of a parameter under its names on disk, where each expert has three matrices of its own."""
+    """Views of a parameter under its names on disk, where each expert has three matrices of its own.
+
+    Beside a vision tower, as in Qwen3.5's folders, the experts stay together.
+    """
     prefix, _, kind = name.rpartition(".")
-    if not prefix.endswith(".experts"):
+    if not prefix.endswith(".experts") or name.startswith(BESIDE_VISION):
         yield name, tensor
         return
     parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]

@@ -23,7 +23,7 @@ def read_flags(description: str) -> Config:
         fail(str(error))
 
 
-def run_script(main: Callable[..., None], config: Config) -> None:
+def run_script(main: Callable[..., object], config: Config) -> None:
     gc.freeze()  # searching the libraries' objects for garbage would take a fifth of start-up, and pause steps
     gc.enable()
     try:

@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,14 +16,15 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from nanogrpo.checkpoint import Commits, weight_checksums
+from nanogrpo.checkpoint import Commits, pin_base, weight_checksums
 from nanogrpo.config import MOST_SAMPLES, Config
 from nanogrpo.coordinator import Coordinator
-from nanogrpo.data.chat import end_of_turn, text_of
+from nanogrpo.data.chat import Template, end_of_turn, text_of
+from nanogrpo.data.demonstrations import AssistantTurns
 from nanogrpo.data.held_out import hold_out
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
-from nanogrpo.data.stream import Data
+from nanogrpo.data.stream import Data, shuffled
 from nanogrpo.engine_check import EngineCheck
 from nanogrpo.environment.episodes import Episodes
 from nanogrpo.environment.scoring import Scorer, correctness_of
@@ -38,7 +39,7 @@ from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
 from nanogrpo.policy.teacher import check_teacher
 from nanogrpo.queues import Exit, Post, Start
-from nanogrpo.runtime.replay import ReplayScheduler
+from nanogrpo.runtime.supervised import ReplayScheduler, SupervisedScheduler
 from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Prompt, Sample
 from nanogrpo.scheduler import Scheduler
@@ -88,7 +89,7 @@ class Startup:
         config = self.config
         self.tokenizer = pretrained.load_tokenizer(config)
         self.eos_ids = pretrained.eos_ids(config.model, self.tokenizer)
-        if config.chat_template or config.has_turns:
+        if config.chat_template or config.has_turns or (config.is_sft and self.tokenizer.chat_template):
             self.eos_ids = sorted({*self.eos_ids, end_of_turn(self.tokenizer)} - {None})
         if config.thinking_budget:
             ThinkingTokens(self.tokenizer, self.eos_ids)  # it refuses a model that does not think
@@ -111,6 +112,8 @@ class Startup:
             say(f"{out.path} is finished, at step {step}. Raise --steps or --epochs to go on. {START_OVER}")
             return 0
         out.begin(self.plan, pretrained.COMMITS.get(config.model))
+        if config.lora_rank and self.plan.trainers:
+            pin_base(config, out.path)
         on_error = partial(self.post, 0)
         monitor = Monitor(
             config,
@@ -157,27 +160,52 @@ class Startup:
         data = self.load_data(config)
         evaluation = _within_limit(list(data.evaluations.values()), config.eval_samples, most=None)
         out = self.open_folder(data.identity)
-        cursor = out.resumed.cursor if out.resumed else 0
-        end = None
-        last_step = 100
-        if config.epochs:  # a short batch at an earlier end, or another batch size, can make it take more steps
-            end = config.epochs * data.epoch_size
-            size = config.prompts_per_step
-            last_step = max(math.ceil(end / size), out.step + math.ceil((end - cursor) / size))
-        last_step = config.steps or last_step
+        last_step, end, cursor = self.extent(data.epoch_size, out)
         self.flat_prompts = FlatPrompts(data.prompt_at, out.path, cursor) if config.skips_flat else None
-        stream = self.flat_prompts or data
-        scheduler = Scheduler(
-            config, self.plan, stream.prompt_at, last_step, end, evaluation, out.step, cursor, data.setups
-        )
-        return scheduler, out
+        stream = (self.flat_prompts or data).prompt_at, last_step, end, evaluation, out.step, cursor, data.setups
+        if config.is_sft:
+            turns = AssistantTurns(Template(self.tokenizer, config, None, is_whole=True))
+            return SupervisedScheduler(turns.sample_of, config, self.plan, *stream), out
+        return Scheduler(config, self.plan, *stream), out
+
+    def extent(self, epoch_size: int, out: OutDir) -> tuple[int, int | None, int]:
+        """The last step, where the stream of prompts ends, and where it goes on."""
+        config = self.config
+        cursor = out.resumed.cursor if out.resumed else 0
+        if not config.epochs:
+            return config.steps or 100, None, cursor
+        # A short batch at an earlier end, or another batch size, can make it take more steps.
+        end, size = config.epochs * epoch_size, config.prompts_per_step
+        return config.steps or max(math.ceil(end / size), out.step + math.ceil((end - cursor) / size)), end, cursor
 
     def replay(self) -> tuple[Scheduler, OutDir]:
         config = self.config
         longest = config.max_prompt_tokens + config.max_new_tokens
+        if config.is_sft:
+            return self.rejection_sampling(
+                RolloutFile(str(config.replay), self.architecture, longest, temperature=None)
+            )
         file = RolloutFile(str(config.replay), self.architecture, longest, config.temperature)
         out = self.open_folder({"data set": file.fingerprint})
         return ReplayScheduler(config, self.plan, file, out.step), out
+
+    def rejection_sampling(self, file: RolloutFile) -> tuple[Scheduler, OutDir]:
+        config = self.config
+        passed = [offset for offset, reward in file.finished if reward >= config.pass_reward]
+        if not passed:
+            raise UserError(
+                f"no finished sample of {file.path} has the --pass-reward {config.pass_reward:g}. Lower it."
+            )
+        say(f"{len(passed):,} samples of {file.path} are finished, and have a reward of {config.pass_reward:g} or more")
+        out = self.open_folder({"data set": f"{file.fingerprint} from {config.pass_reward}"})
+        order = lru_cache(2)(partial(shuffled, config.seed, 0, len(passed)))
+
+        def prompt_at(position: int) -> Prompt:
+            return file.prompt_at(passed[order(position // len(passed))[position % len(passed)]])
+
+        last_step, end, cursor = self.extent(len(passed), out)
+        stream = prompt_at, last_step, end, (), out.step, cursor
+        return SupervisedScheduler(lambda prompt: prompt.row["sample"], config, self.plan, *stream), out
 
     def sampling(self) -> tuple[Scheduler, OutDir]:
         """rollout.py's run is one evaluation."""

@@ -506,3 +506,13 @@ def test_a_data_sets_csv_keeps_every_digit(tmp_path, monkeypatch):
     rows = [row for _, row in read_source(str(folder), {}, False, [], [])]
     assert [row["answer"] for row in rows] == ["073", 0.5, "12345678901234567891", None]
     assert [row["level"] for row in rows] == [1, 2, 3, 4]
+
+
+def test_a_large_source_is_read_by_several_processes_with_the_same_result(tmp_path, monkeypatch):
+    rows = [{"prompt": f"Q{n}?" * (n % 50), "answer": str(n) * (n % 7 > 0)} for n in range(1500)]
+    source = write(tmp_path / "a.jsonl", rows)
+    alone = load(source, max_prompt_tokens=250)
+    monkeypatch.setattr("nanogrpo.data.rows.SERIAL_CHUNKS", 1)
+    shared = load(source, max_prompt_tokens=250)
+    assert (shared.identity, shared.describe()) == (alone.identity, alone.describe()) and "dropped" in alone.describe()
+    assert [one.text for one in shared.train["a"]] == [one.text for one in alone.train["a"]]

@@ -70,6 +70,7 @@ JOBS = {
     "7b-h100": Job("H100", 8, "--recipe qwen2.5-7b-12k", "Qwen/Qwen2.5-7B-Instruct", full_size=True),
     "30b-a100": Job("A100", 32, "--recipe qwen3-30b-32k", EXPERTS, full_size=True),
     "9b-h100": Job("H100", 8, "--recipe qwen3.5-9b-32k", HYBRID, full_size=True),
+    "35b-h100": Job("H100", 24, "--recipe qwen3.5-35b-32k", "Qwen/Qwen3.5-35B-A3B", full_size=True),
     "distil-h100": Job("H100", 8, f"--teacher {DENSE} --max-new-tokens 16384", "Qwen/Qwen3-1.7B", full_size=True),
 }
 

@@ -54,9 +54,9 @@ def test_layout(results, case, gpu):
     result = results(case, gpu)
     layout, kind = case.rsplit(", ", 1)
     trainers, _, changes = LAYOUTS[layout]
-    checks = ["default", "shared prompts", "tool turns", "kept tokens, routes and a teacher"]
+    checks = ["default", "shared prompts", "tool turns", "passes", "kept tokens, routes and a teacher"]
     if kind.endswith("tied"):
-        checks += ["few samples", "gspo"]
+        checks += ["few samples", "gspo", "sft"]
     if kind.endswith("tied") or changes.get("ep") == 2:
         checks.append("everything")
     if "ep" in changes:
@@ -104,6 +104,6 @@ def test_lora_against_peft(results, case, gpu):
     result, kind = results(f"lora: {case}", gpu), LORA_LAYOUTS[case][1]
     assert max(result["errors"].values()) < 1e-5 and result["moved"] > 0.01, result
     assert result["restored"] and result["stored"] == ["lora_A", "lora_B", "step"]
-    assert len(result["adapted"]) == {"moe": 4, "qwen3.5": 12}.get(kind, 7) and result["merged alike"]
+    assert len(result["adapted"]) == {"moe": 4, "qwen3.5": 12, "qwen3.5-moe": 9}.get(kind, 7) and result["merged alike"]
     assert kind != "qwen2" or result["start"] == results("lora: 1 rank", gpu)["start"]
     assert all(rank["same"] for rank in result["sync"])

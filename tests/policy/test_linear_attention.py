@@ -80,24 +80,23 @@ def test_a_gpu_takes_flas_kernels():
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_a_run_with_a_lender_stays_in_sync_and_its_export_is_the_hubs_kind(models, tmp_path, engine):
+@pytest.mark.parametrize("kind", ["qwen3.5", "qwen3.5-moe"])
+def test_a_run_with_a_lender_stays_in_sync_and_its_export_is_the_hubs_kind(models, tmp_path, engine, kind):
     """vLLM's kernels for it need bf16. Weights that were not synced would be over a nat off after one such step."""
     dtype, tolerance = ("bfloat16", 0.05) if engine == "vllm" else ("float32", 1e-4)
-    flags = *task(models, "qwen3.5", engine=engine), "--dtype", dtype, "--max-new-tokens", 16, "--prompts-per-step", 2
+    flags = *task(models, kind, engine=engine), "--dtype", dtype, "--max-new-tokens", 16, "--prompts-per-step", 2
     learning = "--steps", 3, "--max-staleness", 0, "--lr", 0.01, "--out", tmp_path / "out"
     run("train.py", *flags, *learning, "--rollout-gpus", 1, ranks=2)
     assert max(line["logprob_gap"] for line in lines(tmp_path / "out/metrics.jsonl")) < tolerance
 
-    original, exported = (
-        load_file(folder / "model.safetensors") for folder in (models / "qwen3.5", tmp_path / "out/model")
-    )
+    original, exported = (load_file(folder / "model.safetensors") for folder in (models / kind, tmp_path / "out/model"))
     assert original.keys() == exported.keys() and (tmp_path / "out/model/preprocessor_config.json").exists()
     for name, tensor in original.items():
         assert torch.equal(tensor, exported[name]) == name.startswith(("mtp.", "model.visual.")), name
     whole, found = transformers.AutoModelForImageTextToText.from_pretrained(
         tmp_path / "out/model", dtype=torch.float32, output_loading_info=True
     )
-    assert not found["missing_keys"] and whole.config.model_type == "qwen3_5"
+    assert not found["missing_keys"] and whole.config.model_type == kind.replace(".", "_").replace("-", "_")
     text = tiny.load_model(tmp_path / "out/model")
     torch.testing.assert_close(*(tiny.logprobs_of(model, range(5), range(5, 30)) for model in (whole, text)))
 
@@ -134,7 +133,9 @@ def test_vllm_computes_a_groups_prompt_once_and_goes_on_after_a_hand_back(models
 
 
 @pytest.mark.outside_data
-@pytest.mark.parametrize(("size", "kib", "block"), [("0.8B", 12, 544), ("9B", 32, 528), ("27B", 64, 784)])
+@pytest.mark.parametrize(
+    ("size", "kib", "block"), [("0.8B", 12, 544), ("9B", 32, 528), ("27B", 64, 784), ("35B-A3B", 20, 1056)]
+)
 def test_the_hubs_configs(size, kib, block):
     config = Config(model=str(ROOT.parent / f"shared/data/configs/Qwen3.5-{size}"), gpu="H200")
     model = read_architecture(config)
@@ -142,16 +143,13 @@ def test_the_hubs_configs(size, kib, block):
     assert Shape.of(model).state_block(2, 2, 16) == block
     plan = make_plan(replace(config, engine_tp=1), model, named_hardware("H200", 8))
     assert plan.kv_bytes == kib * 1024 and plan.cached(0) == 7 * block
-    assert size != "9B" or Shape.of(model) == Shape.of(architecture(NINE))
+    assert size not in ("9B", "35B-A3B") or Shape.of(model) == Shape.of(architecture(f"Qwen/Qwen3.5-{size}"))
 
 
-def test_what_it_cannot_take_is_never_planned(tmp_path):
+def test_what_it_cannot_take_is_never_planned():
     model, hardware = architecture(NINE), named_hardware("H100", 8)
     layouts = Planner(Config(gpu="H100"), model, hardware, True).layouts()
     assert {(layout["tp"], layout["cp"]) for layout in layouts} == {(1, 1), (1, 2), (1, 4), (1, 8)}
     for flags, cause in (dict(tp=2), "by --cp alone"), (dict(cp=3), "key heads"):
         with pytest.raises(UserError, match=cause):
             make_plan(Config(gpu="H100", **flags), model, hardware)
-    transformers.AutoConfig.for_model("qwen3_5_moe").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="qwen3_5_moe_text"):
-        read_architecture(Config(model=str(tmp_path)))

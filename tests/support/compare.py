@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
 
 import reference
 import tiny
@@ -114,3 +115,19 @@ def differences(model, batch, config, base, seen, stats, weights):
         "loss": abs(stats["loss"] - loss),
         "weights": max((weight - model.get_parameter(name)).abs().max().item() for name, weight in weights.items()),
     }
+
+
+def sft_against_transformers(trainer):
+    """With several turns, against transformers' own loss on a padded batch."""
+    batch = tiny.with_tool_turns(tiny.make_batch([(5, [23]), (1, [14]), (12, [70]), (3, [2])]))
+    samples = [sample for [sample] in batch.groups]
+    tokens = [torch.tensor(sample.tokens).long() for sample in samples]
+    masks = [torch.tensor([False] * len(one.prompt_tokens) + one.loss_mask.tolist()) for one in samples]
+    labels = pad_sequence([one.where(mask, -100) for one, mask in zip(tokens, masks)], True, -100)
+    model = tiny.load_model(trainer.config.model)
+    expected = model(pad_sequence(tokens, True), labels=labels).loss
+    expected.backward()
+    gradients = [{name: one.grad for name, one in model.named_parameters()}]
+    with patch.object(reference, "train_step", lambda *_: (expected.item(), gradients)):
+        errors, _ = against_reference(trainer, batch, model)
+    return {name: errors[name] for name in ("gradient", "norm", "loss")}

@@ -1,4 +1,4 @@
-"""vLLM reads a Qwen3.5 folder with its own loader, and continues tokens 0 to 4. Its vision tower needs torchvision."""
+"""vLLM serves a folder with its own loader, and with an adapter if one is named. It continues tokens 0 to 4."""
 
 import json
 import os
@@ -12,18 +12,21 @@ import_qwen3_5_without_fla()
 _import_qwen3_5_without_torchvision()
 
 
-def main(folder):
+def main(folder, adapter=None):
     from vllm import LLM, ModelRegistry, SamplingParams
-    from vllm.model_executor.models.qwen3_5 import Qwen3_5ForConditionalGeneration
+    from vllm.lora.request import LoRARequest
+    from vllm.model_executor.models import qwen3_5
 
-    ModelRegistry.register_model("Qwen3_5ForConditionalGeneration", Qwen3_5ForConditionalGeneration)
+    for name in "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration":
+        ModelRegistry.register_model(name, getattr(qwen3_5, name))
     sizes = dict(max_model_len=64, max_num_seqs=2, kv_cache_memory_bytes=2**28, gpu_memory_utilization=0.05)
-    plain = dict(dtype="bfloat16", enforce_eager=True, distributed_executor_backend="uni")
-    llm = LLM(folder, language_model_only=True, **plain, **sizes)
+    plain = dict(dtype="bfloat16", enforce_eager=True, distributed_executor_backend="uni", enable_lora=bool(adapter))
+    llm = LLM(folder, language_model_only=True, **plain, **sizes)  # Qwen3.5's vision tower would need torchvision
     sampling = SamplingParams(max_tokens=16, logprobs=0, ignore_eos=True)
-    [output] = llm.generate({"prompt_token_ids": list(range(5))}, sampling)[0].outputs
+    request = adapter and LoRARequest("trained", 1, adapter)
+    [output] = llm.generate({"prompt_token_ids": list(range(5))}, sampling, lora_request=request)[0].outputs
     logprobs = [one[token].logprob for token, one in zip(output.token_ids, output.logprobs)]
     print("drawn:", json.dumps([output.token_ids, logprobs]))
 
 
-main(sys.argv[1])
+main(*sys.argv[1:])

@@ -44,6 +44,7 @@ FAMILY_LAYOUTS = {
     "1 rank": (1, {}),
     "cp 2": (2, dict(cp=2, keep_attention=True)),
     "cp 3": (3, dict(cp=3)),
+    "ep 2 x cp 2": (2, dict(cp=2, ep=2)),
     "fsdp 2": (2, dict(recompute_layers=3)),
     "cp 2 x fsdp 3": (6, dict(cp=2)),
     "tp 2 x cp 2": (4, dict(tp=2, cp=2)),
@@ -51,6 +52,7 @@ FAMILY_LAYOUTS = {
 FAMILY_CASES = [
     *((layout, kind) for layout in ("1 rank", "cp 2") for kind in tiny.FAMILY_KINDS),
     ("cp 3", "olmo3"),
+    *((layout, "qwen3.5-moe") for layout in ("1 rank", "ep 2 x cp 2")),
     *((layout, "qwen3.5") for layout in ("1 rank", "fsdp 2", "cp 2", "cp 2 x fsdp 3")),
     *(("tp 2 x cp 2", kind) for kind in tiny.FAMILY_KINDS if kind != "olmo3"),
 ]
@@ -62,6 +64,7 @@ LORA_LAYOUTS = {
     "tp 2 x fsdp 3": (6, "qwen2", dict(tp=2, reduce_once=True)),  # a rank of 4 leaves some shards empty
     "ep 2 x cp 2": (4, "moe", dict(ep=2, cp=2, offload=True)),
     "linear attention, cp 2": (2, "qwen3.5", dict(cp=2)),
+    "linear attention, ep 2": (2, "qwen3.5-moe", dict(ep=2)),
 }
 LORA = dict(lora_rank=4, lora_alpha=6.0)
 BUCKET_BYTES = 40_000  # less than a layer
@@ -114,7 +117,10 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     batch = tiny.with_tool_turns(tiny.make_batch((tiny.LONG_PROMPTS[0], (4, (30, 2)))))
     batch = tiny.with_engines_arrays(batch, following.policy.model.config)
     result["kept tokens, routes and a teacher"], result["their stats"] = compare.against_reference(following, batch)
+    result["passes"] = errors(tiny.make_batch(), negative_weight=0.0, passes=2)
     if kind.endswith("tied"):
+        supervised = compare.trainer_for(models / kind, plan, ranks, loss="sft", temperature=1.0)
+        result["sft"] = compare.sft_against_transformers(supervised)
         result["few samples"] = errors(tiny.make_batch([(1, (1, 2))]))
         result["gspo"] = errors(tiny.make_batch(), **compare.GSPO)
     if kind.endswith("tied") or plan.ep == 2:
@@ -146,7 +152,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
 
 
 def check_family(folder, plan, ranks):
-    if folder.name == "qwen3.5":  # a row must have room to repeat a shared prompt
+    if folder.name.startswith("qwen3.5"):  # a row must have room to repeat a shared prompt
         plan = replace(plan, tokens_per_gpu=200 // plan.cp)
     batch, trainer = tiny.make_batch((*tiny.LONG_PROMPTS, (4, (30, 2)))), compare.trainer_for(folder, plan, ranks)
     shares = any(bundle[0] for _, row in compare.rows(trainer, batch) for bundle in row.bundles)

@@ -18,10 +18,11 @@ def advantages(batch, config):
     result = torch.cat(result)
     if config.whiten_advantages:
         result = (result - result.mean()) / (result.std() + 1e-6)
-    return (result.clamp(-config.advantage_clip, config.advantage_clip) if config.advantage_clip else result).tolist()
+    result = result.clamp(-config.advantage_clip, config.advantage_clip) if config.advantage_clip else result
+    return [value * config.negative_weight if value < 0 else value for value in result.tolist()]
 
 
-def evaluate(model, sample, config, follows_routes=True):
+def evaluate(model, sample, config, follows_routes=True, truncates=True):
     own = drawn(sample)
     tokens = sample.response_tokens[own].tolist()
     with ExitStack() as hooks:
@@ -30,7 +31,7 @@ def evaluate(model, sample, config, follows_routes=True):
             for layer, routes in zip(model.model.layers, torch.tensor(sample.per_token["expert routes"]).unbind(1)):
                 hooks.enter_context(layer.mlp.gate.register_forward_hook(forced_onto(routes.long(), places)))
         rows = distributions(model, sample.prompt_tokens, sample.response_tokens, config.temperature)[own]
-    if "kept tokens" not in sample.per_token:
+    if "kept tokens" not in sample.per_token or not truncates:
         return rows[range(len(own)), tokens], -(rows.exp() * rows).sum(-1)
     logprobs, entropy = [], []
     for row, token, kept in zip(rows, tokens, sample.per_token["kept tokens"].tolist()):
@@ -47,7 +48,7 @@ def forced_onto(routes, places):
         logits, _, chosen = output
         chosen = chosen.clone()
         chosen[places] = routes
-        assert gate.norm_topk_prob
+        assert getattr(gate, "norm_topk_prob", True)
         return logits, torch.nn.functional.linear(inputs[0], gate.weight).gather(1, chosen).softmax(-1), chosen
 
     return hook
@@ -74,7 +75,7 @@ def train_step(model, batch, config, base=None):
     samples = [(one, advantage) for sample, advantage in episodes for one in (*sample.earlier, sample)]
     teacher = load_model(config.teacher) if config.teacher else None
     losses, gradients = [], []
-    for indices in torch.arange(len(samples)).tensor_split(config.minibatches):
+    for indices in torch.arange(len(samples)).tensor_split(config.minibatches or 1) * config.passes:
         part = [samples[index] for index in indices if samples[index][0].finished or not config.mask_cut_off]
         tokens = sum(len(drawn(sample)) for sample, _ in part)
         loss = 0
@@ -85,10 +86,11 @@ def train_step(model, batch, config, base=None):
             sampler = torch.tensor(sample.logprobs[drawn(sample)]).exp()
             weight = (old.exp() / sampler).clamp(max=config.importance_cap)
             advantage = torch.tensor(advantage)
-            if teacher:
-                advantage = (
-                    advantage + config.teacher_coef * (evaluate(teacher, sample, config, False)[0] - old).detach()
-                )
+            full = evaluate(model, sample, config, truncates=False)[0] if teacher or config.kl_coef else new
+            if teacher:  # the policy gradient of the reverse KL, with an importance weight from the sampler
+                surprise = (full - evaluate(teacher, sample, config, False, False)[0]).detach()
+                scale = config.teacher_coef * (weight * new.exp() / old.exp()).detach()
+                loss += (scale * surprise * (1 + full - full.detach())).sum() / denominator
             too_high = (advantage > 0) & (new.exp() > sampler + config.trust_region)
             too_low = (advantage < 0) & (new.exp() < sampler - config.trust_region)
             if config.loss == "gspo":  # one ratio for the sample, and a mean over samples
@@ -97,8 +99,8 @@ def train_step(model, batch, config, base=None):
             else:
                 terms = weight * objective(new.exp() / old.exp(), advantage, config)
                 loss -= terms[~(too_high | too_low)].sum() / denominator
-            anchor = evaluate(base or frozen, sample, config, False)[0].detach() if config.kl_coef else old
-            kl = anchor.exp() / new.exp() - (anchor - new) - 1
+            anchor = evaluate(base or frozen, sample, config, False, False)[0].detach() if config.kl_coef else old
+            kl = anchor.exp() / full.exp() - (anchor - full) - 1
             loss += (config.kl_coef * weight * kl - config.entropy_coef * entropy).sum() / denominator
         optimizer.zero_grad()
         loss.backward()

@@ -39,3 +39,7 @@ def low_tokens(response_tokens):
 
 def flat_if_odd(response_tokens, answer):
     return 0.0 if int(answer) % 2 else varied(response_tokens)
+
+
+def go_on():
+    return "Go on."

@@ -70,7 +70,7 @@ def save_model(model, folder):
     return folder
 
 
-def save_hybrid(folder, seed=0, **changes):
+def save_hybrid(folder, seed=0, experts=False, **changes):
     """Qwen3.5 as the hub has it, with a vision tower and an MTP head. vLLM's CPU build needs heads of these sizes."""
     import_qwen3_5_without_fla()
     text = dict(
@@ -81,8 +81,13 @@ def save_hybrid(folder, seed=0, **changes):
     )  # fmt: skip
     vision = dict(depth=1, hidden_size=32, intermediate_size=32, num_heads=2, out_hidden_size=64)
     torch.manual_seed(seed)
-    config = transformers.Qwen3_5Config(text_config=text | changes, vision_config=vision, tie_word_embeddings=True)
-    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    if experts:
+        text |= dict(num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64, shared_expert_intermediate_size=32)
+    family = "qwen3_5_moe" if experts else "qwen3_5"
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text | changes, vision_config=vision, tie_word_embeddings=True
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -90,6 +95,8 @@ def save_hybrid(folder, seed=0, **changes):
             parameter.data -= 6
     save_model(model, folder)
     weights = load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.randn(64, 128).bfloat16()}
+    weights = {name: one for name, one in weights.items() if ".experts." not in name}  # the hub's are not split
+    weights |= {name: one for name, one in model.state_dict().items() if ".experts." in name}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "preprocessor_config.json").write_text('{"patch_size": 16}')
     return folder
