@@ -15,15 +15,15 @@ from dataclasses import replace
 from typing import Any
 
 from nanogrpo.config import Config
-from nanogrpo.engine import VllmEngine
 from nanogrpo.errors import UserError
 from nanogrpo.policy.pretrained import load_tokenizer
-from nanogrpo.runtime.engine_transformers import TransformersEngine
+from nanogrpo.policy.thinking import ThinkingTokens
 from nanogrpo.runtime.job import Job, run_job
 from nanogrpo.sampler import Engine, Sampler, StopStrings
-from nanogrpo.sync import WeightSync
-from nanogrpo.thinking import ThinkingTokens
 from nanogrpo.trainer import Trainer
+from nanogrpo.transformers_engine import TransformersEngine
+from nanogrpo.vllm_engine import VllmEngine
+from nanogrpo.weight_sync import WeightSync
 
 
 def build_engine(job: Job) -> Engine | None:

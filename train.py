@@ -17,12 +17,12 @@ from transformers import PreTrainedConfig
 from nanogrpo.checkpoint import Saver, restore
 from nanogrpo.config import Config, check_for_training
 from nanogrpo.export import export_policy
+from nanogrpo.kernels import Kernels, choose_kernels
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.loss import check_loss
 from nanogrpo.model import Policy
 from nanogrpo.output.outdir import default_out
 from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
-from nanogrpo.policy.kernels import Kernels, choose_kernels
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.pretrained import small_files_to_save, weight_files
 from nanogrpo.policy.teacher import teacher_of, within_vocabulary
@@ -31,8 +31,8 @@ from nanogrpo.queues import Abandoned, Trained
 from nanogrpo.rollout import build_engine, build_sampler, generate
 from nanogrpo.runtime.device import StepMeter, host_threads, profiled, tune_allocator
 from nanogrpo.runtime.job import Job, plan_for_kernels, run_job
-from nanogrpo.sync import WeightSync
 from nanogrpo.trainer import Frozen, Trainer
+from nanogrpo.weight_sync import WeightSync
 
 
 def build_policy(
@@ -41,7 +41,9 @@ def build_policy(
     """A sharded policy with no memory yet."""
     trains_all = not (frozen or lora)
     dtype = torch.float32 if trains_all else getattr(torch, plan.dtype)  # frozen weights need no fp32 masters
-    policy = Policy(architecture, kernels, ranks, dtype)  # its attention is a ring over the CP ranks (attention.py)
+    policy = Policy(
+        architecture, kernels, ranks, dtype
+    )  # its attention is a ring over the CP ranks (ring_attention.py)
     policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
     policy.recompute(plan)
     if plan.tp > 1:
@@ -123,7 +125,7 @@ def grpo(job: Job) -> None:
             job.tell(Abandoned())
             continue
 
-        # 5. Send the new weights to the engines, which take them between two tokens (sync.py).
+        # 5. Send the new weights to the engines, which take them between two tokens (weight_sync.py).
         step = batch.step
         send_weights({**metrics, "peak_memory_gib": meter.peak_gib()})
         if saver.is_due(step):

@@ -13,7 +13,8 @@ from typing import Any
 
 import tyro
 
-from bench.jobs import MODEL, gsm8k_job, never_flat, python, tokens_per_second, torchrun, train
+from bench.jobs import MODEL, gsm8k_job, python, tokens_per_second, torchrun, train
+from testbed.rewards import never_flat
 
 RANKS = 2
 
@@ -28,7 +29,8 @@ def trl_speed(data: str, steps: int, options: dict[str, Any]) -> float:
     from nanogrpo.data.sources import load_data
 
     ours = load_data(
-        Config(data=(data,), reward=("bench/jobs.py:never_flat",), eval_every=0), AutoTokenizer.from_pretrained(MODEL)
+        Config(data=(data,), reward=("testbed/rewards.py:never_flat",), eval_every=0),
+        AutoTokenizer.from_pretrained(MODEL),
     )
     prompts = Dataset.from_list([{"prompt": ours.prompt_at(position).text} for position in range(4 * steps)])
     times = []

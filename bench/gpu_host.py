@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tyro
 
-from tests.null_gpu.rehearse import ROOT, SCRATCH, Job, events_of, launch, rehearse, small_flags
+from testbed.null_gpu.rehearse import ROOT, SCRATCH, Job, events_of, launch, rehearse, small_flags
 
 RELEASE = "aa5c5a3"
 START = Job("H100", 1)

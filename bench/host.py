@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.models import architecture
 from nanogrpo.config import Config
 from nanogrpo.output import rollouts
 from nanogrpo.packing import pack, split
@@ -22,6 +21,7 @@ from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.queues import Address, Link, Post, in_pieces
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
+from testbed.shapes import architecture
 
 CONFIG = Config(recipe="qwen3-1.7b-16k", gpu="H800", rollout_gpus=2)
 MODEL = architecture(CONFIG.model)

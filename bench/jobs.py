@@ -33,15 +33,10 @@ def train(*flags: Any, ranks: int = 1) -> list[dict[str, Any]]:
 
 def gsm8k_job(data: str, steps: int) -> list[Any]:
     return [
-        *("--model", MODEL, "--data", data, "--reward", f"{__file__}:never_flat", "--reward-workers", 1),
+        *("--model", MODEL, "--data", data, "--reward", "testbed/rewards.py:never_flat", "--reward-workers", 1),
         *("--prompts-per-step", 4, "--group-size", 8, "--max-new-tokens", 192, "--max-prompt-tokens", 320),
         *("--dtype", "float32", "--engine", "vllm", "--steps", steps),
     ]
-
-
-def never_flat(response: str) -> float:
-    """It differs for nearly every text, so every sample is trained on."""
-    return sum(response.encode()) % 1009 / 1009
 
 
 def tokens_per_second(metrics: list[dict[str, Any]]) -> float:

@@ -11,9 +11,9 @@ import torch
 import tyro
 from torch.utils.benchmark import Timer
 
-from bench.models import architecture
-from nanogrpo.policy import kernels
+from nanogrpo import kernels
 from nanogrpo.policy.flash import Block, Spans
+from testbed.shapes import architecture
 
 GPU = torch.cuda.is_available()
 DEVICE, DTYPE = (torch.device("cuda"), torch.bfloat16) if GPU else (torch.device("cpu"), torch.float32)

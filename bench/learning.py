@@ -29,11 +29,11 @@ from nanogrpo.config import Config
 from nanogrpo.errors import UserError, quiet_libraries
 from nanogrpo.model import Policy
 from nanogrpo.policy.weights import gather
-from nanogrpo.runtime.engine_transformers import TransformersEngine
 from nanogrpo.scheduler import Scheduler
 from nanogrpo.tiny import save_rows
 from nanogrpo.train import train
 from nanogrpo.trainer import Trainer
+from nanogrpo.transformers_engine import TransformersEngine
 
 FORWARD_COST = 1.3 / 3  # of a token, in generated tokens. A backward pass costs twice that. See docs/benchmarks.md.
 RATES = 3e-4, 1e-3, 1e-4
@@ -136,7 +136,10 @@ def ours(run: Run, lr: float, seed: int, lead: int = 0, sharpen: bool = False, *
     all_are_scored = property(lambda self: bool(self.live) and all(group.outcome for group in self.live.values()))
     patches: list[Any] = [patch.object(TransformersEngine, "step", decode), patch.object(Policy, "forward", forward)]
     patches += [patch.object(Trainer, "step", step), patch.object(Scheduler, "batch_is_ready", all_are_scored)]
-    patches += [patch("nanogrpo.engine_check.CHECKED_VERSIONS", 0), patch("nanogrpo.output.monitor.Monitor.view")]
+    patches += [
+        patch("nanogrpo.runtime.engine_check.CHECKED_VERSIONS", 0),
+        patch("nanogrpo.output.monitor.Monitor.view"),
+    ]
     if lead:
         patches.append(patch.object(Scheduler, "adjust_lead", lambda self: setattr(self, "lead", lead)))
     if sharpen:
@@ -144,7 +147,7 @@ def ours(run: Run, lr: float, seed: int, lead: int = 0, sharpen: bool = False, *
     with contextlib.ExitStack() as stack, tempfile.TemporaryDirectory() as out:
         list(map(stack.enter_context, patches))
         flags |= dict(model=run.folder, data=run.folder / "train.jsonl", prompts_per_step=ROWS[run.row][1])
-        flags |= dict(reward="search" if run.row == "search" else f"{Path(__file__).with_name('sorting.py')}:is_right")
+        flags |= dict(reward="search" if run.row == "search" else "testbed/sorting.py:is_right")
         flags |= dict(max_prompt_tokens=32, max_new_tokens=run.task.new_tokens, engine="transformers", reward_workers=1)
         with contextlib.suppress(UserError):  # a guard has stopped it
             train(Config(**flags, lr=lr, seed=seed, steps=10**5, save_every=0, out=out))

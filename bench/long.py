@@ -21,8 +21,6 @@ import torch.multiprocessing
 from transformers import PreTrainedConfig, logging
 
 from bench.jobs import train
-from bench.models import architecture
-from bench.replays import save_model, save_rollouts
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan, build_ranks
 from nanogrpo.packing import split
@@ -32,6 +30,8 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.train import build_trainer
+from testbed.replays import save_model, save_rollouts
+from testbed.shapes import architecture
 
 SMALL = dict(hidden_size=64, intermediate_size=256, num_attention_heads=2, num_key_value_heads=1, head_dim=32)
 QWEN_VOCAB = 151936

@@ -10,8 +10,8 @@ from statistics import median
 import torch
 
 from bench.jobs import train
-from bench.models import architecture
-from bench.replays import save_model, save_rollouts
+from testbed.replays import save_model, save_rollouts
+from testbed.shapes import architecture
 
 GPU = torch.cuda.is_available()
 ANSWERS = [8000, 4000, 2000, 2000] if GPU else [800, 400]

@@ -10,10 +10,10 @@ from typing import Any
 
 import tyro
 
-from bench.simulation import Job, Result, Simulation, countdown
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.planning.timing import step_time
+from testbed.simulation import Job, Result, Simulation, countdown
 
 README_MODEL = "Qwen/Qwen3-8B"
 JOBS = [

@@ -19,9 +19,9 @@ import tyro
 from transformers import AutoModelForCausalLM
 
 from bench.jobs import python, train
-from bench.models import architecture
-from bench.replays import save_model, save_rollouts
-from nanogrpo.policy.kernels import choose_kernels
+from nanogrpo.kernels import choose_kernels
+from testbed.replays import save_model, save_rollouts
+from testbed.shapes import architecture
 
 GPU = torch.cuda.is_available()
 SMALL = dict(

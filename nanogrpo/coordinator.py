@@ -15,7 +15,6 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import Commits
 from nanogrpo.data.chat import opened_thinking
-from nanogrpo.engine_check import EngineCheck
 from nanogrpo.environment.episodes import Ending, Episodes
 from nanogrpo.environment.reward_calls import TrainerState, attempt_of
 from nanogrpo.environment.scoring import Scorer
@@ -34,6 +33,7 @@ from nanogrpo.queues import (
     Training,
     in_pieces,
 )
+from nanogrpo.runtime.engine_check import EngineCheck
 from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Sample, Score
 from nanogrpo.scheduler import Scheduler

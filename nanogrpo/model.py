@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig
 
-from nanogrpo import attention
+from nanogrpo import ring_attention
 from nanogrpo.families import empty_model, give_memory, logit_divisor, windows_of
+from nanogrpo.kernels import Kernels
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.packing import PackedRow
 from nanogrpo.policy.experts import MixtureOfExperts, RouterReplay
-from nanogrpo.policy.kernels import Kernels
 from nanogrpo.policy.layers import fast_attention, fast_mlp, fast_norm
 from nanogrpo.policy.linear_attention import on_packed_rows
 from nanogrpo.policy.lora import Lora
@@ -28,7 +28,7 @@ class Policy(nn.Module):
 
     def __init__(self, architecture: PreTrainedConfig, kernels: Kernels, ranks: Ranks, dtype: torch.dtype) -> None:
         super().__init__()
-        whole = empty_model(architecture, attn_implementation=attention.register(), dtype=dtype)
+        whole = empty_model(architecture, attn_implementation=ring_attention.register(), dtype=dtype)
         self.model: Any = whole.model
         self.lm_head: nn.Linear = whole.lm_head
         self.kernels = kernels
@@ -67,7 +67,7 @@ class Policy(nn.Module):
         for mixture in self.mixtures:
             mixture.replay = self.replay
         cp_group = self.ranks.rows.get_group("cp")
-        ring = attention.Ring(row.bundles, self.kernels.attention, cp_group, row.tokens.device, self.kernels.merge)
+        ring = ring_attention.Ring(row.bundles, self.kernels.attention, cp_group, row.tokens.device, self.kernels.merge)
         # transformers passes `ring` on to attention, and builds no mask for a kernel that it does not know.
         output = self.model(row.tokens[None], position_ids=row.positions[None], use_cache=False, ring=ring)
         counts = [mixture.count(row.real) for mixture in self.mixtures]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
-from nanogrpo.answers import final_answer, is_taken_back, stands_alone
-from nanogrpo.grader import accepted, choice_letters, is_right, respelled
+from nanogrpo.environment.answers import final_answer, is_taken_back, stands_alone
+from nanogrpo.environment.grader import accepted, choice_letters, is_right, respelled
 from nanogrpo.tiny import search_reward
 
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
+from nanogrpo.policy.thinking import ThinkingMeter, ThinkingTokens
 from nanogrpo.queues import Check, Checked, Command, Generate, Link, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import ReplicaBatch, Sample
-from nanogrpo.thinking import ThinkingMeter, ThinkingTokens
 
 
 class Output(NamedTuple):
@@ -29,7 +29,7 @@ class Output(NamedTuple):
 
 
 class Engine(Protocol):
-    """What the sampler asks of vLLM (engine.py), or of transformers where there is no vLLM."""
+    """What the sampler asks of vLLM (vllm_engine.py), or of transformers where there is no vLLM."""
 
     def submit(self, request: int, sample: Sample, seed: int) -> None:
         """Continue the sample from the tokens that it has."""

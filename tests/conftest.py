@@ -16,7 +16,7 @@ import transformers
 
 import tiny
 from launch import ROOT
-from nanogrpo.runtime.world import join_world
+from nanogrpo.world import join_world
 
 transformers.logging.disable_progress_bar()
 

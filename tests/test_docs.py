@@ -49,7 +49,7 @@ def test_the_losses_in_the_manual_are_those_that_are_tested(name, function):
 
 def test_every_file_that_the_docs_name_exists():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for name in re.findall(r"\b(?:nanogrpo|tests|bench|examples)/[\w/]+\.\w+", page.read_text()):
+        for name in re.findall(r"\b(?:nanogrpo|tests|testbed|bench|examples)/[\w/]+\.\w+", page.read_text()):
             assert (ROOT / name).exists(), (page, name)
 
 

@@ -10,12 +10,12 @@ import torch
 
 import tiny
 from launch import found_in, lines, run, task
-from nanogrpo.engine import VllmEngine, with_defaults
 from nanogrpo.errors import UserError
 from nanogrpo.layout import build_ranks
 from nanogrpo.queues import Generate, Stop, Train, Wake
 from nanogrpo.sample import Decoding, Sample
 from nanogrpo.sampler import Output, Sampler
+from nanogrpo.vllm_engine import VllmEngine, with_defaults
 
 gpu, vllm = pytest.mark.gpu, pytest.mark.vllm
 

@@ -11,12 +11,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
-from bench.replays import save_rollouts
 from launch import run, run_many
 from nanogrpo.config import Config
 from nanogrpo.export import export
 from nanogrpo.output.outdir import default_out
 from nanogrpo.tiny import TEMPLATE
+from testbed.replays import save_rollouts
 
 KINDS = ["llama-tied", "qwen2", "qwen3", "moe", *tiny.FAMILY_KINDS, "qwen3.5", "qwen3.5-moe"]
 

@@ -1,4 +1,4 @@
-"""Which models are taken and which refused, their sizes, and runs with each. test_layouts.py has their gradients."""
+"""Which models are taken and which refused, their sizes, and runs with each. test_parallel.py has their gradients."""
 
 import shutil
 

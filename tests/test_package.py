@@ -37,7 +37,7 @@ def test_no_import_goes_round_in_a_circle():
 def test_the_core_and_policy_import_nothing_from_the_edge():
     """Every one of them is checked, so none does through another."""
     edge = {name for name in MODULES if part(name) in ("data", "environment", "output", "planning", "runtime")}
-    edge |= {"nanogrpo.export", "nanogrpo.coordinator"}
+    edge |= {"nanogrpo.export", "nanogrpo.coordinator", "nanogrpo.rewards"}  # the last one uses the grader
     assert {part(name) for name in MODULES if name.count(".") > 1} - set(map(part, edge)) == {"policy"}
     assert {name: IMPORTS[name] & edge for name in MODULES.keys() - edge if IMPORTS[name] & edge} == {}
 

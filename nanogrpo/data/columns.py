@@ -9,8 +9,8 @@ from nanogrpo.data import cells, targets
 from nanogrpo.data.cells import Key, Messages, Unusable, as_text, get, question_of, unpacked
 from nanogrpo.data.readers import Row, fold, listing
 from nanogrpo.data.targets import LETTERS
+from nanogrpo.environment.grader import LETTERED
 from nanogrpo.errors import UserError
-from nanogrpo.grader import LETTERED
 
 # In order of preference.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "conversations", "input")

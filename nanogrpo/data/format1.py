@@ -6,13 +6,13 @@ The runs that it started name their data by a digest of prompts and these target
 import json
 import re
 
-from nanogrpo.answers import boxes, final_answer
 from nanogrpo.data.cells import Messages, as_text, get, solution_turn, text_in
 from nanogrpo.data.chat import ASK_FOR_TAGS
 from nanogrpo.data.columns import Columns
 from nanogrpo.data.readers import Row
 from nanogrpo.data.targets import LETTERS, options_in
-from nanogrpo.grader import LETTERED, NUMBER
+from nanogrpo.environment.answers import boxes, final_answer
+from nanogrpo.environment.grader import LETTERED, NUMBER
 
 NAMED_A_FORMAT = re.compile(r"""\\boxed(?!\{[^{}]{0,40}[\d\\])|<answer>|####|["'`]A(?:nswer)?:|Answer:[ \t]*\S""")
 

@@ -18,8 +18,8 @@ from nanogrpo.data.columns import ANSWER_KEYS, PROMPT_KEYS
 from nanogrpo.data.readers import fold
 from nanogrpo.data.stream import Data, Problem
 from nanogrpo.data.targets import options_in
+from nanogrpo.environment.grader import accepted, is_right
 from nanogrpo.errors import UserError
-from nanogrpo.grader import accepted, is_right
 
 FIRST_PROMPTS = 100  # a source's wrapping is read from these
 RECURRING_SHARE = 0.05  # of them

@@ -17,8 +17,8 @@ from nanogrpo.data.columns import Columns, Example, read_example
 from nanogrpo.data.demonstrations import AssistantTurns, written_answer
 from nanogrpo.data.format1 import old_target, old_turns
 from nanogrpo.data.readers import MAX_ROW_CHARS, Row, is_arrow
+from nanogrpo.environment.grader import NUMBER, accepted, choice_letters
 from nanogrpo.errors import UserError, exit_with_parent
-from nanogrpo.grader import NUMBER, accepted, choice_letters
 from nanogrpo.rewards import math_reward
 
 MAX_DEPTH = 100  # of lists and objects inside a row

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nanogrpo.answers import boxes, contents, final_answer, last_boxes
 from nanogrpo.data.cells import Key, Unusable, as_text, get, unpacked
 from nanogrpo.data.readers import Row, fold
-from nanogrpo.grader import LETTERED, NUMBER
+from nanogrpo.environment.answers import boxes, contents, final_answer, last_boxes
+from nanogrpo.environment.grader import LETTERED, NUMBER
 
 # What R, pandas, databases and spreadsheets write where there is no value.
 MISSING = {"NA", "N/A", "<NA>", "NaN", "nan", "NULL", "null", "#N/A", "#DIV/0!", "#VALUE!", "#NAME?", "#REF!", "#NUM!"}

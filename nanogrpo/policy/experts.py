@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.tensor import DTensor
 
-from nanogrpo.policy.kernels import Kernels
+from nanogrpo.kernels import Kernels
 from nanogrpo.policy.layers import fast_mlp, local
 from nanogrpo.policy.recompute import Kept
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
-from nanogrpo.attention import Ring
 from nanogrpo.families import REPLACED_ATTENTION
-from nanogrpo.policy.kernels import Kernels, plain_rms_norm, plain_swiglu
+from nanogrpo.kernels import Kernels, plain_rms_norm, plain_swiglu
 from nanogrpo.policy.recompute import Kept
+from nanogrpo.ring_attention import Ring
 
 
 def local(weight: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class Attention(nn.Module):
 
 
 def fast_attention(original: Any, kernels: Kernels, kept: Kept, window: int | None) -> nn.Module:
-    """Ours, or else the family's own, which calls the ring through attention.register."""
+    """Ours, or else the family's own, which calls the ring through ring_attention.register."""
     module = Attention(original, kernels) if type(original).__name__ in REPLACED_ATTENTION else original
     module.kept = kept
     module.window = window

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-from nanogrpo.attention import Ring
+from nanogrpo.ring_attention import Ring
 
 
 class Sequences(NamedTuple):

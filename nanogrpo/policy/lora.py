@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from nanogrpo.config import Config
 from nanogrpo.families import Weights
-from nanogrpo.policy.head import fp32_product
+from nanogrpo.head import fp32_product
 
 GOLDEN_STEP = 40503  # 2**16 over the golden ratio. Its multiples spread evenly over 16 bits.
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanogrpo.head import Upstream
 from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS
 from nanogrpo.policy.flash import Selection
-from nanogrpo.policy.head import Upstream
 from nanogrpo.policy.lora import GOLDEN_STEP
 
 # Inside a kernel both are tl.tensor. The compiler would take `int` or `float` as a request for a type of its own.

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from nanogrpo.head import ChunkedHead, Upstream
 from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS
-from nanogrpo.policy.head import ChunkedHead, Upstream
 
 
 def truncated_head(

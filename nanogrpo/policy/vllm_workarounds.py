@@ -1,4 +1,4 @@
-"""Workarounds for vLLM, away from engine.py. The first three are for its CPU build alone."""
+"""Workarounds for vLLM, away from vllm_engine.py. The first three are for its CPU build alone."""
 
 import importlib.util
 import os

@@ -21,9 +21,9 @@ from nanogrpo.layout import Plan, build_ranks
 from nanogrpo.packing import split
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.policy.weights import whole
-from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Batch, Decoding, Sample
 from nanogrpo.train import build_trainer
+from nanogrpo.world import join_world
 
 SMALL = dict(vocab_size=320, hidden_size=128, intermediate_size=128, num_attention_heads=4, num_key_value_heads=2)
 SMALL |= dict(head_dim=32, moe_intermediate_size=64, pad_token_id=0)

@@ -37,8 +37,8 @@ from nanogrpo.recipes import TINY_MODEL
 from nanogrpo.redaction import hide_options
 from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import out_of_memory
-from nanogrpo.runtime.world import decline_to_join, join_world
 from nanogrpo.tiny import ensure_search_model
+from nanogrpo.world import decline_to_join, join_world
 
 COORDINATOR = "nanogrpo coordinator"  # its process's name
 LEAST_JOIN_SECONDS = 120  # ranks differ in how long they take to import torch

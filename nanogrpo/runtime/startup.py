@@ -25,7 +25,6 @@ from nanogrpo.data.held_out import hold_out
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.data.sources import load_data
 from nanogrpo.data.stream import Data, shuffled
-from nanogrpo.engine_check import EngineCheck
 from nanogrpo.environment.episodes import Episodes
 from nanogrpo.environment.scoring import Scorer, correctness_of
 from nanogrpo.errors import STOP_SIGNALS, UserError
@@ -38,12 +37,13 @@ from nanogrpo.planning.disk import check_disk
 from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
 from nanogrpo.policy.teacher import check_teacher
+from nanogrpo.policy.thinking import ThinkingTokens
 from nanogrpo.queues import Exit, Post, Start
+from nanogrpo.runtime.engine_check import EngineCheck
 from nanogrpo.runtime.supervised import ReplayScheduler, SupervisedScheduler
 from nanogrpo.runtime.supervisor import Supervisor
 from nanogrpo.sample import Prompt, Sample
 from nanogrpo.scheduler import Scheduler
-from nanogrpo.thinking import ThinkingTokens
 
 
 def main(

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 import pytest
-from test_data import OWN, SHARED, load, numbered, raw_rows, user, write
+from test_sources import OWN, SHARED, load, numbered, raw_rows, user, write
 
 from nanogrpo.errors import UserError
 

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pyarrow.parquet
 import pytest
-from test_data import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, prompts_of, user, write
+from test_sources import OWN, SHARED, bare, byte_tokenizer, chat, load, numbered, prompts_of, user, write
 
 from nanogrpo.data.chat import ASK_FOR_LETTER
 from nanogrpo.errors import UserError

@@ -5,7 +5,7 @@ from collections import Counter
 from fractions import Fraction
 from itertools import permutations
 
-from test_data import load
+from test_sources import load
 
 from nanogrpo.data.tasks import addition, countdown
 from nanogrpo.rewards import countdown_reward

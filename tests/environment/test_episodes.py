@@ -9,8 +9,8 @@ from collections import Counter
 import aiohttp
 import numpy as np
 import pytest
-from test_env import player  # noqa: F401
-from test_turns import call, results, tokenizer  # noqa: F401
+from test_episode import player  # noqa: F401
+from test_tools import call, results, tokenizer  # noqa: F401
 
 import episodes_for_tests
 from launch import Job, lines, run, run_many

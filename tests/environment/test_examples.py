@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from test_data import SHARED, load, needs_shared, raw_rows
 from test_scoring import ends, scorer
+from test_sources import SHARED, load, needs_shared, raw_rows
 
 from nanogrpo.errors import UserError
 

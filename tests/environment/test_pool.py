@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 from test_scoring import ends
-from test_turns import call, results, tokenizer  # noqa: F401
+from test_tools import call, results, tokenizer  # noqa: F401
 
 from launch import ROOT, environment_for
 from nanogrpo.config import Config

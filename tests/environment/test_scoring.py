@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from test_data import load, user, write
+from test_sources import load, user, write
 
 from nanogrpo.config import Config
 from nanogrpo.data.chat import opened_thinking

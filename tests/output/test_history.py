@@ -36,7 +36,7 @@ def config(tmp_path):
 
 def test_a_start_records_the_commit_and_the_source(config, tmp_path):
     [start] = history.read(tmp_path / "run")
-    assert {"nanogrpo/loss.py", "nanogrpo/policy/head.py", "train.py"} <= start["files"].keys()
+    assert {"nanogrpo/loss.py", "nanogrpo/head.py", "train.py"} <= start["files"].keys()
     if (ROOT / ".git").exists():
         head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)
         assert start["commit"].removesuffix("-dirty") == head[:12]

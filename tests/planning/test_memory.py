@@ -7,13 +7,13 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from bench.models import SHAPES, architecture
-from bench.trace import counting, trace
 from launch import run
 from nanogrpo.config import Config
 from nanogrpo.families import count_parameters
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.memory import Memory, kv_bytes_per_token
+from testbed.shapes import SHAPES, architecture
+from testbed.trace import counting, trace
 from tiny import KINDS, make_model, make_plan
 
 SMALL, QWEN2, DENSE, MOE = "Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_plan import MOE, job, plan_of, refusal
+from test_planner import MOE, job, plan_of, refusal
 
 import tiny
-from bench.simulation import Job, Simulation, countdown
-from nanogrpo.engine import _cheaper_decoding
 from nanogrpo.errors import UserError
 from nanogrpo.output.timeline import Timeline
 from nanogrpo.planning import decoding
 from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import Costs, step_time, with_measurements
+from nanogrpo.vllm_engine import _cheaper_decoding
+from testbed.simulation import Job, Simulation, countdown
 
 EIGHT_B = "--recipe qwen3-8b --gpus 8 --gpu"
 

@@ -1,4 +1,4 @@
-"""Qwen3.5. test_layouts.py has its gradients under FSDP, CP and LoRA."""
+"""Qwen3.5. test_parallel.py has its gradients under FSDP, CP and LoRA."""
 
 import json
 import re
@@ -12,17 +12,17 @@ from safetensors.torch import load_file
 
 import compare
 import tiny
-from bench.models import architecture
 from launch import ROOT, found_in, lines, run, run_many, task
+from nanogrpo import kernels
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.export import export
 from nanogrpo.families import Shape, count_parameters, parameter_shapes
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import Planner, make_plan
-from nanogrpo.policy import kernels
 from nanogrpo.policy.linear_attention import Sequences, plain_delta_rule
 from nanogrpo.policy.pretrained import read_architecture
+from testbed.shapes import architecture
 
 NINE = "Qwen/Qwen3.5-9B"
 

@@ -47,9 +47,7 @@ def test_lora_and_a_window_with_the_gpus_kernels(results):
 
 def test_the_kernels_gpu_tests_pass_under_tritons_interpreter():
     selection = ("-m", "gpu", "-k", "not test_the_ring")  # the layouts have run the ring
-    output = run(
-        STAND_IN, "--triton", "-m", "pytest", *selection, "-p", "no:cacheprovider", "tests/policy/test_kernels.py"
-    )
+    output = run(STAND_IN, "--triton", "-m", "pytest", *selection, "-p", "no:cacheprovider", "tests/test_kernels.py")
     assert "| passed |" in output and "| skipped |" not in output, output
 
 

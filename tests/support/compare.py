@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 import reference
 import tiny
 from nanogrpo.config import Config
+from nanogrpo.kernels import Kernels, candidates, choose_kernels
 from nanogrpo.layout import build_ranks, share
 from nanogrpo.packing import split
-from nanogrpo.policy.kernels import Kernels, candidates, choose_kernels
 from nanogrpo.policy.pretrained import read_architecture
 from nanogrpo.train import build_trainer
 

@@ -1,6 +1,6 @@
 """What the trainer asks of an A100 at Qwen3-8B's widths.
 
-It is counted from traces on fake tensors, as in bench/trace.py, and so needs no GPU. A launch is an operation that
+It is counted from traces on fake tensors, as in testbed/trace.py, and so needs no GPU. A launch is an operation that
 reads or writes memory, and it is taken to move each of its tensors once.
 """
 
@@ -17,14 +17,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench import trace
-from bench.models import architecture
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan
 from nanogrpo.model import Policy
 from nanogrpo.packing import pack, split
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
+from testbed import trace
+from testbed.shapes import architecture
 
 MODEL = "Qwen/Qwen3-8B"
 TOKENS = 9216  # a row of the qwen3-8b recipe

@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 import compare
 import tiny
+from nanogrpo import kernels
 from nanogrpo.errors import quiet_libraries
-from nanogrpo.policy import flash, kernels
-from nanogrpo.runtime.world import join_world
-from nanogrpo.sync import WeightSync
+from nanogrpo.policy import flash
+from nanogrpo.weight_sync import WeightSync
+from nanogrpo.world import join_world
 from on_ranks import BUCKET_BYTES, LAYOUTS
 from stand_in.interpreter import LAUNCHES
 from stand_in.tensor import DeviceTensor

@@ -12,14 +12,14 @@ import torch
 
 import tiny
 from nanogrpo.config import Config
-from nanogrpo.engine import VllmEngine
 from nanogrpo.layout import build_ranks
 from nanogrpo.planning.memory import kv_bytes_per_token
 from nanogrpo.policy import vllm_workarounds
 from nanogrpo.policy.pretrained import eos_ids, load_tokenizer, read_architecture
-from nanogrpo.runtime.engine_transformers import TransformersEngine
-from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Decoding, Sample
+from nanogrpo.transformers_engine import TransformersEngine
+from nanogrpo.vllm_engine import VllmEngine
+from nanogrpo.world import join_world
 
 name, folder, kind = sys.argv[1:4]
 # Under Triton's interpreter a token takes a tenth of a second, so V2 on a CPU leaves out what needs thousands.

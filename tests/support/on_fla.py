@@ -13,10 +13,10 @@ from triton.runtime.autotuner import Autotuner
 import compare
 import tiny
 from nanogrpo.config import Config
-from nanogrpo.policy.kernels import choose_kernels
+from nanogrpo.kernels import choose_kernels
 from nanogrpo.policy.linear_attention import fla_delta_rule
 from nanogrpo.policy.pretrained import read_architecture
-from nanogrpo.runtime.world import join_world
+from nanogrpo.world import join_world
 
 
 class Castable(int):

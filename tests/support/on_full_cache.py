@@ -10,12 +10,12 @@ import torch
 
 import tiny
 from nanogrpo.config import Config
-from nanogrpo.engine import VllmEngine
 from nanogrpo.layout import build_ranks
 from nanogrpo.planning.memory import kv_bytes_per_token
 from nanogrpo.policy.pretrained import read_architecture
-from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
+from nanogrpo.vllm_engine import VllmEngine
+from nanogrpo.world import join_world
 
 # Each prompt nearly fills a block of 128 tokens, and each answer needs a second one.
 engine_args = json.dumps({"max_num_seqs": 4, "num_gpu_blocks_override": 6})

@@ -11,14 +11,14 @@ import torch
 
 import tiny
 from nanogrpo.config import Config
-from nanogrpo.engine import VllmEngine
 from nanogrpo.families import Shape
 from nanogrpo.layout import build_ranks
 from nanogrpo.planning.hardware import find_hardware
 from nanogrpo.planning.planner import make_plan
 from nanogrpo.policy.pretrained import read_architecture
-from nanogrpo.runtime.world import join_world
 from nanogrpo.sample import Decoding, Sample
+from nanogrpo.vllm_engine import VllmEngine
+from nanogrpo.world import join_world
 
 torch.set_grad_enabled(False)
 config = Config(model=sys.argv[1], max_prompt_tokens=700, max_new_tokens=64, dtype="bfloat16", engine="vllm")

@@ -1,4 +1,4 @@
-"""Runs under torchrun for test_layouts.py: every layout in one launch. The ranks left over receive weights."""
+"""Runs under torchrun for test_parallel.py: every layout in one launch. The ranks left over receive weights."""
 
 import json
 import queue
@@ -22,8 +22,8 @@ from nanogrpo.layout import share
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.pretrained import read_small_files, small_files_to_save
 from nanogrpo.policy.weights import gather
-from nanogrpo.runtime.world import join_world
-from nanogrpo.sync import WeightSync
+from nanogrpo.weight_sync import WeightSync
+from nanogrpo.world import join_world
 
 # name: (trainers, models, changes to the plan)
 LAYOUTS = {

@@ -78,7 +78,7 @@ def bracketed(query: str):
 
 
 def look(answer: str, marks: str) -> str:
-    """As bench.tools.look, but while the file `marks` exists it hangs, with a child of its own."""
+    """As testbed.tool_task.look, but while the file `marks` exists it hangs, with a child of its own."""
     if os.path.exists(marks):
         subprocess.Popen(["sleep", "600"])
         with open(marks, "a") as file:

@@ -11,13 +11,13 @@ from nanogrpo.errors import quiet_libraries
 quiet_libraries()
 fault = sys.argv.pop(1)
 if fault == "sync":
-    from nanogrpo import sync
+    from nanogrpo import weight_sync as sync
 
     gather = sync.gather
     sync.gather = lambda *args: ((name, x.flip(0) if "o_proj" in name else x) for name, x in gather(*args))
 elif fault.startswith("wake"):
-    from nanogrpo.sync import WeightSync
     from nanogrpo.trainer import Trainer
+    from nanogrpo.weight_sync import WeightSync
 
     receive, step, steps = WeightSync.current, Trainer.step, []
     Trainer.step = lambda *args: steps.append(None) or step(*args)
@@ -38,7 +38,7 @@ elif fault == "disk looks empty":
 
     shutil.disk_usage = lambda path: (10**12, 0, 10**12)
 elif fault == "kernel":
-    from nanogrpo.policy import kernels
+    from nanogrpo import kernels
 
     if os.environ["RANK"] == "1":
         kernels.ChunkedHead.apply = lambda *_: open("/no/such/cache")  # noqa: SIM115
@@ -50,7 +50,7 @@ elif fault == "gradient":
 elif fault == "sync on host":
     import torch
 
-    from nanogrpo.sync import WeightSync
+    from nanogrpo.weight_sync import WeightSync
 
     WeightSync._allocate = lambda self, bucket: torch.empty(sum(bucket.values()), dtype=self.dtype)
 elif fault == "trainer on host":
@@ -59,7 +59,7 @@ elif fault == "trainer on host":
     pack = trainer.pack
     trainer.pack = lambda *args: replace(row := pack(*args), places=row.places.cpu())
 else:
-    from nanogrpo.runtime.engine_transformers import TransformersEngine
+    from nanogrpo.transformers_engine import TransformersEngine
 
     step, calls = TransformersEngine.step, []
 

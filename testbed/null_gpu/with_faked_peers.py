@@ -22,8 +22,8 @@ from nanogrpo.queues import Done, Link
 from nanogrpo.rewards import countdown_reward
 from nanogrpo.runtime import job
 from nanogrpo.sampler import Output, Sampler
-from nanogrpo.sync import WeightSync
-from tests.null_gpu.faked_world import join_faked_world
+from nanogrpo.weight_sync import WeightSync
+from testbed.null_gpu.faked_world import join_faked_world
 
 STEPS = 3
 

@@ -178,7 +178,7 @@ def watch_processes(_):
         init(self, args, *rest, **options)
 
 
-@after_import("nanogrpo.engine")
+@after_import("nanogrpo.vllm_engine")
 def watch_engine(module):
     import torch
 

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from nanogrpo.families import linear_layers, quirks_of
+from nanogrpo.head import ChunkedHead, TorchSoftmax
 from nanogrpo.policy import flash, lora
 from nanogrpo.policy.flash import Merge, PlainMerge, Selection
-from nanogrpo.policy.head import ChunkedHead, TorchSoftmax
 from nanogrpo.policy.linear_attention import fla_delta_rule, plain_delta_rule
 from nanogrpo.policy.trial import Results, Trial
 

@@ -1,4 +1,4 @@
-"""The planner's estimate against the real trainer: `python -m bench.trace [RECIPE ...]`.
+"""The planner's estimate against the real trainer: `python -m testbed.trace [RECIPE ...]`.
 
 One rank trains on full-length samples at full size, on fake tensors and a fake process group, while every live tensor
 is counted. The kernels are the GPU's own Python (Liger's functions, torch's flash attention) with the launches left
@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
-from bench.models import RECIPE_HARDWARE, architecture
+from nanogrpo import head, kernels
 from nanogrpo.config import Config
 from nanogrpo.families import linear_layers
 from nanogrpo.layout import Plan, Ranks, build_ranks
@@ -36,13 +36,14 @@ from nanogrpo.packing import chunks, split
 from nanogrpo.planning.hardware import GIB, Hardware, named_hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, Memory
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.policy import flash, head, kernels
+from nanogrpo.policy import flash
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.teacher import teacher_of
 from nanogrpo.sample import KEPT_TOKENS, Batch, Decoding, Sample
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
+from testbed.shapes import RECIPE_HARDWARE, architecture
 
 
 class LiveBytes(TorchDispatchMode):

@@ -17,7 +17,7 @@ from nanogrpo.policy import vllm_workarounds as workarounds
 from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
 from nanogrpo.sampler import Output
-from nanogrpo.sync import complete
+from nanogrpo.weight_sync import complete
 
 WINDOW_OPTIONS = ("disable_hybrid_kv_cache_manager", "disable_sliding_window")
 

@@ -1,4 +1,4 @@
-"""The trainer learns from the policy that sampled. test_layouts.py has the gradients at every layout."""
+"""The trainer learns from the policy that sampled. test_parallel.py has the gradients at every layout."""
 
 import json
 

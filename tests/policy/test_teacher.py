@@ -1,4 +1,4 @@
-"""--teacher as a user meets it. test_layouts.py has its gradients."""
+"""--teacher as a user meets it. test_parallel.py has its gradients."""
 
 import json
 import shutil
@@ -8,9 +8,6 @@ import torch
 
 import compare
 import tiny
-from bench import sorting
-from bench.models import architecture
-from bench.trace import trace
 from launch import lines, run_many, task
 from nanogrpo.config import Config, check_for_training
 from nanogrpo.errors import UserError
@@ -22,6 +19,9 @@ from nanogrpo.planning.timing import step_time
 from nanogrpo.policy.pretrained import load_tokenizer
 from nanogrpo.policy.teacher import check_teacher
 from nanogrpo.tiny import save_rows
+from testbed import sorting
+from testbed.shapes import architecture
+from testbed.trace import trace
 
 
 def test_with_no_reward_and_no_answers_a_student_learns_from_a_teacher_of_another_family(tmp_path):

@@ -1,4 +1,4 @@
-"""LoRA as a user meets it. test_layouts.py compares its gradients with peft's."""
+"""LoRA as a user meets it. test_parallel.py compares its gradients with peft's."""
 
 import json
 import shutil
@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from bench.models import architecture
-from bench.trace import trace
 from launch import ROOT, lines, run, run_many, task
 from nanogrpo.config import Config, parse
 from nanogrpo.errors import UserError
@@ -19,6 +17,8 @@ from nanogrpo.planning.explain import summarize
 from nanogrpo.planning.hardware import GIB, named_hardware
 from nanogrpo.planning.memory import Memory, total
 from nanogrpo.planning.planner import make_plan
+from testbed.shapes import architecture
+from testbed.trace import trace
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 FORMAT_2 = ROOT / "tests/fixtures/format-2"

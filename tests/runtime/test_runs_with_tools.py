@@ -1,4 +1,4 @@
-"""Whole runs with tools, stop strings, a prefill and a template. The model is that of bench/tools.py."""
+"""Whole runs with tools, stop strings, a prefill and a template."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import tiny
 import tools_for_tests
-from bench.tools import make_task
 from launch import Job, lines, run, run_many, task
 from nanogrpo.tiny import TEMPLATE
+from testbed.tool_task import make_task
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ import torch
 
 import tiny
 from launch import REWARDS, lines, refused, run, task
+from nanogrpo.policy.thinking import CLOSING, ThinkingTokens
 from nanogrpo.sample import Decoding, Sample
-from nanogrpo.thinking import CLOSING, ThinkingTokens
 from nanogrpo.tiny import save_tokenizer
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from bench.models import architecture
 from nanogrpo.config import Config
 from nanogrpo.planning import timing
 from nanogrpo.planning.hardware import named_hardware
@@ -17,6 +16,7 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.queues import Generate, Load, Progress, Train, Wake
 from nanogrpo.sample import Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
+from testbed.shapes import architecture
 
 REWARD_SECONDS = 0.1
 WARM_UP_STEPS = 6  # left out, while the pipeline fills

@@ -87,7 +87,7 @@ def test_a_start_with_a_peer_missing_ends_and_names_it(rank, message):
         port = free.getsockname()[1]
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     world = dict(RANK=rank, WORLD_SIZE=3, MASTER_ADDR="127.0.0.1", MASTER_PORT=port, TORCHELASTIC_USE_AGENT_STORE=True)
-    script = "from nanogrpo.runtime.world import join_world; join_world(patience=1)"
+    script = "from nanogrpo.world import join_world; join_world(patience=1)"
     with Job("-c", script, env={name: str(value) for name, value in world.items()}) as job:
         assert job.wait(120) != 0 and f"UserError: {message}" in job.output, job.output
     del store

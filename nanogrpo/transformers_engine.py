@@ -14,13 +14,13 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from nanogrpo.config import MOST_KEPT_TOKENS, Config
 from nanogrpo.families import Weights, empty_model, give_memory, linear_layers, logit_divisor, windows_of
+from nanogrpo.head import fp32_product
 from nanogrpo.layout import Plan, Ranks
-from nanogrpo.policy.head import fp32_product
 from nanogrpo.policy.linear_attention import States, with_states
 from nanogrpo.policy.pretrained import StoredWeights, weight_files
 from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
 from nanogrpo.sampler import Output
-from nanogrpo.sync import complete
+from nanogrpo.weight_sync import complete
 
 WINDOW_QUERIES = 1024  # at a time in a prefill, since a window is given as a matrix of queries x keys
 

@@ -11,8 +11,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench.models import RECIPE_HARDWARE, SHAPES, architecture
-from bench.trace import trace
 from launch import found_in, run
 from nanogrpo.config import Config, parse
 from nanogrpo.errors import UserError
@@ -21,6 +19,8 @@ from nanogrpo.planning.explain import explain, summarize
 from nanogrpo.planning.hardware import GIB, GPUS, Hardware, find_hardware, named_hardware
 from nanogrpo.planning.memory import Memory, kv_bytes_per_token
 from nanogrpo.planning.planner import Planner, make_plan, plan_again
+from testbed.shapes import RECIPE_HARDWARE, SHAPES, architecture
+from testbed.trace import trace
 
 SMALL, MOE = "Qwen/Qwen3-0.6B", "Qwen/Qwen3-30B-A3B"
 

@@ -14,9 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 from on_null_gpu import note
 
-from bench.trace import fullest_batch
 from nanogrpo.config import parse
-from nanogrpo.engine import VllmEngine
 from nanogrpo.errors import leave, quiet_libraries
 from nanogrpo.layout import build_ranks
 from nanogrpo.packing import split
@@ -29,9 +27,11 @@ from nanogrpo.runtime import compilers
 from nanogrpo.runtime.device import tune_allocator
 from nanogrpo.sample import Decoding, Sample
 from nanogrpo.sampler import Sampler
-from nanogrpo.sync import WeightSync
 from nanogrpo.train import build_trainer
-from tests.null_gpu.faked_world import join_faked_world
+from nanogrpo.vllm_engine import VllmEngine
+from nanogrpo.weight_sync import WeightSync
+from testbed.null_gpu.faked_world import join_faked_world
+from testbed.trace import fullest_batch
 
 MICRO_BATCHES = 3  # gradients accumulate from the second on, and with one reduction a step the last differs again
 DECODE_STEPS = 48

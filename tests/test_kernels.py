@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
 import tiny
-from nanogrpo.attention import Ring, RingAttention
-from nanogrpo.policy import flash, head, kernels, lora, trial
+from nanogrpo import head, kernels
+from nanogrpo.policy import flash, lora, trial
 from nanogrpo.policy.flash import PlainMerge
 from nanogrpo.policy.recompute import Kept
+from nanogrpo.ring_attention import Ring, RingAttention
 
 gpu = pytest.mark.gpu
 ATTENTION = [

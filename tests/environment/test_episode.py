@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from test_turns import call, template, tokenizer  # noqa: F401
+from test_tools import call, template, tokenizer  # noqa: F401
 
 import envs_for_tests
 import tiny

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.null_gpu import collectives
+from testbed.null_gpu import collectives
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -106,8 +106,8 @@ def model_folder(job):
         from huggingface_hub import snapshot_download
         from transformers import Qwen3_5Config
 
-        from bench.models import architecture
         from nanogrpo.families import import_qwen3_5_without_fla, parameter_shapes
+        from testbed.shapes import architecture
 
         import_qwen3_5_without_fla()
         snapshot_download(TOKENIZER, allow_patterns="tokenizer*.json", local_dir=folder)
@@ -259,7 +259,7 @@ def check_readme(output, logs):
 
 
 def small_flags(out):
-    rewards = ["--reward", ROOT / "bench/jobs.py:never_flat", "--reward-workers", 1]
+    rewards = ["--reward", ROOT / "testbed/rewards.py:never_flat", "--reward-workers", 1]
     return [*rewards, "--eval-every", 0, "--steps", 3, "--save-every", 0, "--out", out]
 
 

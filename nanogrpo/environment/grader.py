@@ -11,7 +11,7 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from nanogrpo import symbolic
+from nanogrpo.environment import symbolic
 
 MAX_ANSWER_CHARS = 1000  # a longer final answer is right only if it is the target, letter for letter
 NUMBER = re.compile(r"-?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")

@@ -15,11 +15,11 @@ import torch
 from safetensors.torch import load_file
 
 import tiny
-from bench.models import architecture
 from launch import Job, lines, refused, run, task
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.planning.disk import check_disk
+from testbed.shapes import architecture
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
 
