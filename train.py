@@ -24,7 +24,7 @@ from nanogrpo.model import Policy
 from nanogrpo.output.outdir import default_out
 from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
 from nanogrpo.policy.lora import Lora
-from nanogrpo.policy.pretrained import small_files_to_save, weight_files
+from nanogrpo.policy.pretrained import config_files_to_save, weight_files
 from nanogrpo.policy.teacher import teacher_of, within_vocabulary
 from nanogrpo.policy.weights import load_shards
 from nanogrpo.queues import Abandoned, Trained
@@ -89,7 +89,7 @@ def grpo(job: Job) -> None:
     if not ranks.trains:
         return generate(job)  # rollout.py
 
-    small_files = small_files_to_save(config, job.eos_ids) if ranks.rank == 0 else {}
+    config_files = config_files_to_save(config, job.eos_ids) if ranks.rank == 0 else {}
     engine = build_engine(job)  # vLLM, in this process. It has the GPU whenever the trainer does not.
     if engine:
         engine.sleep()
@@ -101,12 +101,12 @@ def grpo(job: Job) -> None:
     step = job.first_step
     if step:
         restore(trainer, job.out, step)
-    saver = Saver(trainer, job.out, step, job.link, small_files)
+    saver = Saver(trainer, job.out, step, job.link, config_files)
     sync = WeightSync(trainer.policy, job.architecture, plan, ranks)
     sampler = build_sampler(job, engine, sync, trainer)
 
     def send_weights(metrics: dict[str, float] | None) -> None:
-        job.tell(Trained(metrics))  # the coordinator has the rollout ranks listen
+        job.send(Trained(metrics))  # the coordinator has the rollout ranks listen
         job.link.enter("syncing")
         sync.broadcast()  # over NCCL
 
@@ -122,7 +122,7 @@ def grpo(job: Job) -> None:
         with profiled(trace), host_threads(plan.offload and meter.gpu):
             metrics = trainer.step(batch, job.keep_going)
         if metrics is None:  # a signal cut it short, and no weight has changed
-            job.tell(Abandoned())
+            job.send(Abandoned())
             continue
 
         # 5. Send the new weights to the engines, which take them between two tokens (weight_sync.py).
@@ -135,7 +135,7 @@ def grpo(job: Job) -> None:
         saver.save(step)
     saver.wait()
     if sampler.finished and step:
-        export_policy(trainer, job.out / "model", step, small_files)
+        export_policy(trainer, job.out / "model", step, config_files)
 
 
 def train(config: Config, owns_process: bool = False) -> Path:

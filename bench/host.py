@@ -19,7 +19,7 @@ from nanogrpo.output import rollouts
 from nanogrpo.packing import pack, split
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import make_plan
-from nanogrpo.queues import Address, Link, Post, in_pieces
+from nanogrpo.queues import Address, QueueClient, QueueServer, in_pieces
 from nanogrpo.sample import Batch, Decoding, Group, Prompt, Sample, Score
 from testbed.shapes import architecture
 
@@ -47,20 +47,20 @@ def make_groups(count: int) -> list[Group]:
 
 
 def trainer(address: Address, rank: int) -> None:
-    link = Link(address, rank, stall_timeout=1e6, owns_process=True)
+    link = QueueClient(address, rank, stall_timeout=1e6, owns_process=True)
     gc.freeze()  # as a rank does
     link.send("ready")
     while True:
         micro_batches = iter(link.receive_batch().micro_batches)
         micro = next(micro_batches)
-        assert len(pack(micro.samples, micro.repeats, 1, 0, 1, 0, torch.device("cpu")).tokens)
+        assert len(pack(micro.samples, micro.shared_lengths, 1, 0, 1, 0, torch.device("cpu")).tokens)
         link.send("started")
         rest = list(micro_batches)
         link.send("ready")
         del rest
 
 
-def until_ready(post: Post) -> float:
+def until_ready(post: QueueServer) -> float:
     """Returns when the last trainer said that it had started."""
     started = 0.0
     ready = 0
@@ -72,7 +72,7 @@ def until_ready(post: Post) -> float:
     return started
 
 
-def measure(groups: list[Group], post: Post) -> dict[str, float]:
+def measure(groups: list[Group], post: QueueServer) -> dict[str, float]:
     starts = []
     ends = []
     for _ in range(REPEATS):
@@ -102,7 +102,7 @@ def measure(groups: list[Group], post: Post) -> dict[str, float]:
 
 
 def main() -> None:
-    post = Post(PLAN.trainers)
+    post = QueueServer(PLAN.trainers)
     address = post.serve(None)
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=trainer, args=[address, rank]) for rank in range(PLAN.trainers)]

@@ -28,7 +28,7 @@ from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.layout import share
 from nanogrpo.policy.pretrained import COMMITS, weight_files
-from nanogrpo.queues import Link, Saved
+from nanogrpo.queues import QueueClient, Saved
 from nanogrpo.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -122,14 +122,18 @@ def weight_checksums(model: str) -> list[int]:
 
 
 def state_of(trainer: Trainer) -> dict[str, Tensor]:
+    """Whatever the optimizer is, its state is stored under "adam.", and its count of steps once."""
     state: dict[str, Tensor] = {}
+    states = {parameter: own for optimizer in trainer.optimizers for parameter, own in optimizer.state.items()}
+    steps = {}
     for name, parameter in trainer.policy.named_parameters():
         if parameter.requires_grad:
-            adam = trainer.optimizer.state[parameter]
             state[name] = parameter.detach()
-            state |= {f"adam.{moment}.{name}": adam[moment] for moment in ("exp_avg", "exp_avg_sq")}
-    state["adam.step"] = adam["step"].clone().view(1)
-    return state
+            own = {key: value for key, value in states.get(parameter, {}).items() if isinstance(value, Tensor)}
+            if "step" in own:
+                steps["adam.step"] = own.pop("step")
+            state |= {f"adam.{key}.{name}": value for key, value in own.items()}
+    return state | {name: value.clone().view(1) for name, value in steps.items()}
 
 
 def verify(folder: Path, manifest: Manifest, part: int = 0, parts: int = 1) -> None:
@@ -147,9 +151,16 @@ def restore(trainer: Trainer, out: Path, step: int) -> None:
     verify(folder, read_manifest(folder), group.rank(), group.size())
     dist.barrier(group)  # nothing is read until every file is known to be whole
     state = state_of(trainer)
-    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), process_group=group)
-    for adam in trainer.optimizer.state.values():
-        adam["step"].copy_(state["adam.step"][0])
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    if missing := sorted(state.keys() - reader.read_metadata().state_dict_metadata.keys()):
+        raise UserError(
+            f"{folder} has no {missing[0]}: another optimizer wrote it. Pass --fresh, or give it as --model."
+        )
+    dcp.load(state, storage_reader=reader, process_group=group)
+    for optimizer in trainer.optimizers:
+        for own in optimizer.state.values():
+            if "step" in own:
+                own["step"].copy_(state["adam.step"][0])
 
 
 class Part(NamedTuple):
@@ -195,8 +206,10 @@ def write_parts(parts: dict[str, Part], folder: Path, rank: int) -> list[Path]:
 class Saver:
     """Copies the state to the host, and writes it while training goes on. All trainers call its methods together."""
 
-    def __init__(self, trainer: Trainer, out: Path, step: int, link: Link, small_files: dict[str, bytes]) -> None:
-        self.small_files = small_files
+    def __init__(
+        self, trainer: Trainer, out: Path, step: int, link: QueueClient, config_files: dict[str, bytes]
+    ) -> None:
+        self.config_files = config_files
         self.trainer = trainer
         self.group = trainer.ranks.trainers_host
         self.out = out
@@ -234,7 +247,7 @@ class Saver:
             folder.mkdir(parents=True, exist_ok=True)
             mine = write_parts(parts, folder, self.group.rank())
             if self.group.rank() == 0:  # with these, a model can be exported from the checkpoint alone
-                for name, content in self.small_files.items():
+                for name, content in self.config_files.items():
                     (folder / name).write_bytes(content)
                     mine.append(folder / name)
             for path in mine:

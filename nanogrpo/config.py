@@ -55,7 +55,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How answers are drawn and chosen."""
+    """How answers are sampled and chosen."""
 
     prompts_per_step: int = 32
     """Groups in a batch."""
@@ -64,7 +64,7 @@ class Sampling:
     max_prompt_tokens: int = 1024
     """Longer prompts are dropped and counted."""
     max_new_tokens: int = 4096
-    """Answers are cut off at this length."""
+    """Answers are truncated at this length."""
     thinking_budget: int | None = None
     """After this many tokens of thinking, it is closed for the model, which then answers."""
     stop: tuple[str, ...] = ()
@@ -156,7 +156,7 @@ class Learning:
     trust_region: float = 0.2
     """A token's probability is pushed at most this far from the sampler's; 1 is no limit."""
     router_replay: bool = True
-    """In a mixture of experts, train each drawn token on the experts that the engine chose."""
+    """In a mixture of experts, train each sampled token on the experts that the engine chose."""
     kl_coef: float = 0.0
     """The weight of the KL term; above 0 a frozen reference model is loaded."""
     teacher: str | None = None
@@ -300,8 +300,8 @@ LARGE_BATCH = 512  # samples
 USUAL_LR = 1e-6
 USUAL_SFT_LR = 1e-5
 USUAL_FLAT_SHARE = 0.4
-USUAL_KEPT_TOKENS = 128
-MOST_KEPT_TOKENS = 1024
+DEFAULT_TOP_K = 128
+MAX_TOP_K = 1024
 
 
 @dataclass(frozen=True, init=False)
@@ -383,7 +383,7 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     @property
     def training_top_k(self) -> int:
         """The trainer is told which tokens the sampler kept, so their number needs a limit."""
-        return min(self.top_k or (USUAL_KEPT_TOKENS if self.top_p < 1 else 0), MOST_KEPT_TOKENS)
+        return min(self.top_k or (DEFAULT_TOP_K if self.top_p < 1 else 0), MAX_TOP_K)
 
     @property
     def drops_flat_groups(self) -> bool:

@@ -1,6 +1,6 @@
 """Events in, commands out. The coordinator runs in a child process of rank 0, and uses no GPU.
 
-It holds no logic of its own: it carries the ranks' news to the scheduler, and the scheduler's decisions to the ranks.
+It carries the ranks' messages to the scheduler, finished samples to the rewards, and the scheduler's decisions back.
 runtime/startup.py hands it its parts.
 """
 
@@ -35,7 +35,7 @@ from nanogrpo.queues import (
 )
 from nanogrpo.runtime.engine_check import EngineCheck
 from nanogrpo.runtime.supervisor import Supervisor
-from nanogrpo.sample import Sample, Score
+from nanogrpo.sample import Sample, Score, Scored
 from nanogrpo.scheduler import Scheduler
 
 
@@ -55,8 +55,8 @@ class Coordinator:
 
     def run(self) -> None:
         while not self.supervisor.all_done():
-            for key, at, event in self.supervisor.receive():
-                self.handle(key, at, event)
+            for rank, at, event in self.supervisor.receive():
+                self.handle(rank, at, event)
             if self.monitor.nothing_is_left:
                 self.scheduler.finish()
             if (self.signal_number or self.monitor.gave_up) and not self.scheduler.stopping:
@@ -79,14 +79,14 @@ class Coordinator:
             for piece in in_pieces(replicas[rank // (plan.cp * plan.tp)]):
                 self.supervisor.send(rank, piece)
 
-    def handle(self, key: int, at: float, event: Any) -> None:
-        """`key` is the rank that sent the event, or the sample that a Score is for."""
+    def handle(self, rank: int, at: float, event: Any) -> None:
+        """Events of the rewards and the episodes count as rank 0's."""
         scheduler = self.scheduler
         match event:
             case Progress():
-                self.engine_check.take_own_samples(key, event)
-                scheduler.progress(key, event)
-                self.monitor.generated(event, scheduler.engines[key].kv_tokens)
+                self.engine_check.take_own_samples(rank, event)
+                scheduler.progress(rank, event)
+                self.monitor.generated(event, scheduler.engines[rank].kv_tokens)
                 for sample in event.finished:
                     if sample.episode is None:
                         self.score(sample)
@@ -96,8 +96,8 @@ class Coordinator:
                 scheduler.request([event])
             case Ending():
                 self.score_episode(event)
-            case Score():
-                self.take_score(key, event)
+            case Scored(id, score):
+                self.take_score(id, score)
             case Training(done, total):
                 self.monitor.micro_batches = done, total
             case Trained(stats):
@@ -112,7 +112,7 @@ class Coordinator:
                 if manifest := self.commits.saved(step, checksums):
                     self.monitor.after_logs(partial(self.commits.commit, manifest))
             case Phase(name):
-                self.monitor.entered(key, name, at)
+                self.monitor.entered(rank, name, at)
             case Signalled(number) if not (scheduler.stopping or self.signal_number):
                 self.monitor.say(f"{signal.Signals(number).name}: stopping")
                 self.signal_number = number

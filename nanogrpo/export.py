@@ -36,7 +36,7 @@ def ending(config: Config, step: int) -> dict[str, Any]:
     return {"step": step, "steps": config.steps, "epochs": config.epochs}
 
 
-def export_policy(trainer: Trainer, target: Path, step: int, small_files: dict[str, bytes]) -> None:
+def export_policy(trainer: Trainer, target: Path, step: int, config_files: dict[str, bytes]) -> None:
     """All trainers gather, and rank 0 writes. Under LoRA, adapter/ is written beside it."""
     device = trainer.ranks.device
     dtype = getattr(torch, trainer.plan.dtype)
@@ -52,43 +52,43 @@ def export_policy(trainer: Trainer, target: Path, step: int, small_files: dict[s
         adapters = {name: tensor.cpu() for name, tensor in whole(shards, device, dtype)}
         if trainer.ranks.rank == 0:
             write_adapter(
-                adapters, describe_lora(trainer.config, target.parent), small_files, target.with_name("adapter")
+                adapters, describe_lora(trainer.config, target.parent), config_files, target.with_name("adapter")
             )
     else:
-        names = share(list(_float32_vectors(small_files)), trainer.ranks.trainers_host)
+        names = share(list(_float32_vectors(config_files)), trainer.ranks.trainers_host)
         shards = ((name, trainer.policy.get_parameter(name)) for name in names)
-        small_files = _with_float32_vectors(small_files, whole(shards, device, torch.float32))
+        config_files = _with_float32_vectors(config_files, whole(shards, device, torch.float32))
     weights = paced()
     if trainer.ranks.rank == 0:
-        write_model(weights, small_files, target, trainer.plan.dtype, ending(trainer.config, step))
+        write_model(weights, config_files, target, trainer.plan.dtype, ending(trainer.config, step))
     for _ in weights:
         pass
 
 
-def _float32_vectors(small_files: dict[str, bytes]) -> dict[str, Tensor]:
-    return load(small_files[pretrained.FLOAT32_FILE]) if pretrained.FLOAT32_FILE in small_files else {}
+def _float32_vectors(config_files: dict[str, bytes]) -> dict[str, Tensor]:
+    return load(config_files[pretrained.FLOAT32_FILE]) if pretrained.FLOAT32_FILE in config_files else {}
 
 
-def _with_float32_vectors(small_files: dict[str, bytes], trained: Weights) -> dict[str, bytes]:
-    return small_files | {pretrained.FLOAT32_FILE: save({name: tensor.cpu() for name, tensor in trained})}
+def _with_float32_vectors(config_files: dict[str, bytes], trained: Weights) -> dict[str, bytes]:
+    return config_files | {pretrained.FLOAT32_FILE: save({name: tensor.cpu() for name, tensor in trained})}
 
 
 def write_model(
     weights: Iterable[tuple[str, Tensor]],
-    small_files: dict[str, bytes],
+    config_files: dict[str, bytes],
     target: Path,
     dtype: str,
     note: dict[str, Any],
 ) -> None:
-    exact = _float32_vectors(small_files)
+    exact = _float32_vectors(config_files)
     weights = ((name, exact.get(name, tensor)) for name, tensor in weights)
-    small_files = {name: content for name, content in small_files.items() if name != pretrained.FLOAT32_FILE}
-    if pretrained.has_vision(small_files):  # under the names that it came with, and with the parts that did not learn
-        untrained = load(small_files.pop(pretrained.UNTRAINED_FILE))
+    config_files = {name: content for name, content in config_files.items() if name != pretrained.FLOAT32_FILE}
+    if pretrained.has_vision(config_files):  # under the names that it came with, and with the parts that did not learn
+        untrained = load(config_files.pop(pretrained.UNTRAINED_FILE))
         weights = chain(((_beside_vision(name), tensor) for name, tensor in weights), untrained.items())
     with _replacing(target) as partial:
         _write_weights(weights, partial)
-        for name, content in small_files.items():
+        for name, content in config_files.items():
             (partial / name).write_bytes(content)
         config = json.loads((partial / "config.json").read_bytes())
         for part in config, config.get("text_config", {}):
@@ -103,17 +103,19 @@ def _beside_vision(name: str) -> str:
 
 
 def write_adapter(
-    adapters: dict[str, Tensor], described: dict[str, Any], small_files: dict[str, bytes], target: Path
+    adapters: dict[str, Tensor], described: dict[str, Any], config_files: dict[str, bytes], target: Path
 ) -> None:
     """In peft's format, with the tokenizer and the generation config. `described` is as in a checkpoint's manifest."""
     config = Lora(described["rank"], described["alpha"]).peft_config(described["base"], described["commit"], adapters)
-    if pretrained.has_vision(small_files):  # vLLM finds the layers under the whole model's names, and peft under either
+    if pretrained.has_vision(
+        config_files
+    ):  # vLLM finds the layers under the whole model's names, and peft under either
         adapters = adapters | {_beside_vision(name): tensor.clone() for name, tensor in adapters.items()}
     named = {f"base_model.model.{name}.weight": tensor.contiguous() for name, tensor in adapters.items()}
     with _replacing(target) as partial:
         save_file(named, partial / "adapter_model.safetensors", {"format": "pt"})
-        for name in small_files.keys() - {"config.json", pretrained.UNTRAINED_FILE, pretrained.FLOAT32_FILE}:
-            (partial / name).write_bytes(small_files[name])
+        for name in config_files.keys() - {"config.json", pretrained.UNTRAINED_FILE, pretrained.FLOAT32_FILE}:
+            (partial / name).write_bytes(config_files[name])
         (partial / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -185,7 +187,7 @@ def export(
     metadata = reader.read_metadata()
     reader.read_metadata = lambda: metadata  # type: ignore[method-assign]  # or every load would open every file
 
-    small_files = pretrained.read_small_files(str(checkpoint))
+    config_files = pretrained.read_config_files(str(checkpoint))
 
     def weights(
         names: Iterable[str] = metadata.state_dict_metadata, dtype: str = dtype
@@ -200,14 +202,14 @@ def export(
     if not manifest.lora and (model or adapter):
         raise UserError(f"{checkpoint} is no LoRA checkpoint, so it has no base and no adapters. Leave that flag out.")
     if not manifest.lora:
-        small_files = _with_float32_vectors(small_files, weights(_float32_vectors(small_files), "float32"))
-        write_model(weights(), small_files, folder, dtype, {"step": manifest.step})
+        config_files = _with_float32_vectors(config_files, weights(_float32_vectors(config_files), "float32"))
+        write_model(weights(), config_files, folder, dtype, {"step": manifest.step})
     elif adapter:
         described = manifest.lora | ({"base": model, "commit": None} if model else {})
-        write_adapter(dict(weights()), described, small_files, folder)
+        write_adapter(dict(weights()), described, config_files, folder)
     else:
         merged = _merged(dict(weights()), manifest.lora, model, dtype)
-        write_model(merged, small_files, folder, dtype, {"step": manifest.step})
+        write_model(merged, config_files, folder, dtype, {"step": manifest.step})
 
 
 def _merged(adapters: dict[str, Tensor], described: dict[str, Any], moved_to: str | None, dtype: str) -> Weights:

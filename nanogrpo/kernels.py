@@ -1,7 +1,7 @@
 """The choice of kernels: the only place where the trainer's arithmetic depends on the device.
 
 Each candidate is compared with a plain reference, forward and backward, on the inputs in trial.py. One that is missing
-or wrong falls back to the next.
+or wrong is passed over, and the run falls back to the next.
 """
 
 from collections.abc import Callable
@@ -178,14 +178,14 @@ class Kernels:
     swiglu: Callable[[Tensor, Tensor], Tensor]
     head: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     grouped: Callable[[Tensor, Tensor, Tensor], Tensor] = torch_grouped
-    notes: tuple[str, ...] = ()  # a line for each candidate that gave way
+    notes: tuple[str, ...] = ()  # a line for each candidate that fell back
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = plain_rope
     gate_up: Callable[[Tensor], Tensor] = plain_gate_up
     merge: Merge = PlainMerge()
     offset_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None  # these two only for a family that has them
     delta_rule: Callable[..., Tensor] | None = None
     lora_merge: Callable[..., Tensor] = lora.merge
-    plain: tuple[str, ...] = ()  # the fields whose fast candidates all gave way
+    plain: tuple[str, ...] = ()  # the fields whose fast candidates all fell back
 
     def ends_of(self, counts: Tensor) -> Tensor:
         """For `grouped`. A loop needs them on the host, and so waits for the GPU here alone."""
@@ -255,7 +255,9 @@ def choose_kernels(
                 raise  # that is no fault of the kernel's, and the next one needs more
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
-                notes.append(f"{_name(candidate)} gives way to the next kernel: {type(error).__name__}: {cause}")
+                notes.append(
+                    f"{_name(candidate)} failed, so the run falls back to the next: {type(error).__name__}: {cause}"
+                )
         return reference
 
     offered = candidates(model, device, dtype, frozen)

@@ -19,22 +19,22 @@ ADA = 8.9  # the first compute capability with fp8 arithmetic
 class Plan:
     """Who does what. Trainers are the first ranks and rollout ranks the last; TP and engine TP join neighbours."""
 
-    gpus: int
-    rollout_gpus: int
-    engine: str | None  # "vllm" or "transformers"; None in a replay
-    engine_tp: int
-    tp: int
-    cp: int
-    ep: int
-    dtype: str
-    tokens_per_gpu: int  # a micro-batch holds this many for each CP rank, or one longer sample
-    recompute_layers: int
-    reduce_once: bool  # keep whole weights and gradients through a step, and reduce after its last micro-batch
-    offload: bool
-    rollout_kv_tokens: int  # of one engine on rollout ranks
-    lender_kv_tokens: int  # of one engine on train ranks
-    engine_max_samples: int  # decoded together by one engine
-    kv_bytes: int  # of a token in an engine's cache, on each of its GPUs
+    gpus: int = 1
+    rollout_gpus: int = 0
+    engine: str | None = "transformers"  # or "vllm"; None where nothing is generated
+    engine_tp: int = 1
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    dtype: str = "float32"
+    tokens_per_gpu: int = 4096  # a micro-batch holds this many for each CP rank, or one longer sample
+    recompute_layers: int = 0  # with gradient checkpointing
+    reduce_once: bool = False  # keep whole weights and gradients through a step, and reduce after its last micro-batch
+    offload: bool = False
+    rollout_kv_tokens: int = 2**15  # of one engine on rollout ranks
+    lender_kv_tokens: int = 2**15  # of one engine on train ranks
+    engine_max_samples: int = 128  # decoded together by one engine
+    kv_bytes: int = 0  # of a token in an engine's cache, on each of its GPUs; 0 is that of plain attention
     keep_attention: bool = False  # a recomputed layer keeps attention's output
     keep_dispatch: bool = False  # under EP, a recomputed layer keeps the tokens that its experts were sent
     kv_dtype: str | None = None  # "fp8", or None for `dtype`
@@ -43,7 +43,7 @@ class Plan:
     window: int = 0  # the engine frees what lies further back than this
     windowed_share: float = 0.0  # in that share of its layers
     state_tokens: int = 0  # a sample's states in linear attention take as much of the cache as this many tokens
-    plain_kernels: tuple[str, ...] = ()  # the fields of Kernels whose fast ones all gave way; they take more memory
+    plain_kernels: tuple[str, ...] = ()  # the fields of Kernels whose fast ones all fell back; they take more memory
 
     def cached(self, tokens: float) -> float:
         """How much of a cache a sample of this length takes, in tokens of all layers."""

@@ -32,7 +32,10 @@ def limited(rewards: list[float], config: Config) -> NDArray:
 
 
 def select(rewards: list[float], config: Config) -> str:
-    """Returns "kept", or the reason to drop the group. A dropped group is replaced by one for the next prompt."""
+    """Dynamic sampling. Returns "kept", or the reason to drop the group, which one for the next prompt then replaces.
+
+    A flat group is one of zero variance: its rewards are all equal, so its advantages are 0.
+    """
     if np.ptp(limited(rewards, config)) == 0 and not config.keep_flat_groups:
         return "flat"
     lowest, highest = config.pass_rate
@@ -78,7 +81,7 @@ class Tokens:
     logprobs: Tensor  # under the weights being trained; has a gradient
     entropy: Tensor  # likewise
     old_logprobs: Tensor  # under the weights at the start of the step
-    sampler_logprobs: Tensor  # as the engine drew them
+    sampler_logprobs: Tensor  # as the engine sampled them
     reference_logprobs: Tensor | None  # under the frozen model, if --kl-coef is set
     advantages: Tensor  # from token_advantages, which is given those of the token's sample
     sample_log_ratio: Tensor  # the mean of logprobs - old_logprobs over the token's sample; no gradient
@@ -89,6 +92,8 @@ class Tokens:
     samples: Tensor  # the token's sample, counted from 0
     teacher_logprobs: Tensor | None = None  # if --teacher is set
     untruncated_logprobs: Tensor | None = None  # under top-p or top-k, if there is a reference or a teacher
+    step: int = 0  # counted from 1
+    columns: dict[str, Tensor] = field(default_factory=dict)  # the numbers in the sample's row; NaN where it lacks one
     metrics: dict[str, Tensor] = field(default_factory=dict)  # the mean of what a loss puts here is logged as loss/NAME
 
     def sample_sum(self, values: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from nanogrpo import loss
 from nanogrpo.config import Config
 from nanogrpo.families import backward_flops, forward_flops, linear_layers
 from nanogrpo.layout import Plan
-from nanogrpo.sample import Batch, MicroBatch, Minibatch, ReplicaBatch, Sample
+from nanogrpo.sample import Batch, MicroBatch, Minibatch, PrefixGroup, ReplicaBatch, Sample
 from nanogrpo.selection import have_gradient
 
 Bins = list[list[int]]  # the indices of each row's samples
@@ -53,18 +53,20 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
     def add_micro_batches(indices: NDArray, learning: bool) -> int:
         """Returns how many each replica got."""
         chosen = [samples[index] for index in indices]
-        rounds, repeats = balance(
+        rounds, shared_lengths = balance(
             chosen, plan.tokens_per_gpu * plan.cp, plan.cp, plan.dp, attention_share, any(linear_layers(model))
         )
         fed = np.array([len(sample) - 1 for sample in chosen])
-        forward = forward_flops(model, fed, lengths[indices]) - forward_flops(model, repeats, 0)
-        backward = backward_flops(model, fed, lengths[indices], frozen) - backward_flops(model, repeats, 0, frozen)
+        forward = forward_flops(model, fed, lengths[indices]) - forward_flops(model, shared_lengths, 0)
+        backward = backward_flops(model, fed, lengths[indices], frozen) - backward_flops(
+            model, shared_lengths, 0, frozen
+        )
         for rows in rounds:
             everyones = list(chain(*rows))
             for micro_batches, own in zip(by_replica, rows):
                 micro = MicroBatch(
                     samples=[chosen[index] for index in own],
-                    repeats=repeats[own].tolist(),
+                    shared_lengths=shared_lengths[own].tolist(),
                     advantages=advantages[indices[own]].tolist(),
                     counted=counted[indices[own]].tolist(),
                     learns=learning,
@@ -86,13 +88,17 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
 def _with_the_same_names(samples: list[Sample]) -> list[Sample]:
     """Sources may differ in their rewards and arrays, but what a loss finds must not depend on the packing."""
     no_parts = {name: math.nan for sample in samples for name in sample.reward_parts}
+    no_columns = {name: math.nan for sample in samples for name in sample.columns}
     arrays = {name: array for sample in samples for name, array in sample.per_token.items()}
 
+    sizes = len(no_parts), len(no_columns), len(arrays)
+
     def filled(sample: Sample) -> Sample:
-        if len(sample.reward_parts) == len(no_parts) and len(sample.per_token) == len(arrays):
+        if (len(sample.reward_parts), len(sample.columns), len(sample.per_token)) == sizes:
             return sample
         zeros = {name: np.zeros((sample.drawn_length, *one.shape[1:]), one.dtype) for name, one in arrays.items()}
-        return replace(sample, reward_parts=no_parts | sample.reward_parts, per_token=zeros | sample.per_token)
+        parts, columns = no_parts | sample.reward_parts, no_columns | sample.columns
+        return replace(sample, reward_parts=parts, columns=columns, per_token=zeros | sample.per_token)
 
     return [filled(sample) for sample in samples]
 
@@ -106,7 +112,7 @@ def balance(
     Every replica gets the same number of rows, some perhaps empty, because FSDP's collectives need them all.
     """
     lengths = np.array([packed_length(sample, cp) for sample in samples], int)
-    repeats = np.array(repeated_tokens(samples, cp), int)
+    shared_lengths = np.array(shareable_lengths(samples, cp), int)
 
     def cost(tokens: np.ndarray) -> np.ndarray:
         return tokens * (1 + attention_share * tokens)
@@ -119,14 +125,19 @@ def balance(
         return sum(sum(map(cost_of, row)) for row in rows[::replicas]), rounds
 
     plain_time, plain = side_by_side(spread(lengths, cost(lengths), capacity, replicas), cost(lengths))
-    freed = np.zeros_like(repeats) if is_recurrent else repeats  # linear attention repeats a shared prompt
+    # Linear attention computes a shared prompt again for each sample, so sharing frees no room there.
+    freed = np.zeros_like(shared_lengths) if is_recurrent else shared_lengths
     rows = cut(lengths.tolist(), freed.tolist(), capacity, replicas)
-    repeats[[row[0] for row in rows if row]] = 0
-    sharing_time, sharing = side_by_side(rows, cost(lengths) - cost(repeats))
-    return (sharing, repeats) if SHARING_OVERHEAD * sharing_time < plain_time else (plain, np.zeros_like(repeats))
+    shared_lengths[[row[0] for row in rows if row]] = 0
+    sharing_time, sharing = side_by_side(rows, cost(lengths) - cost(shared_lengths))
+    return (
+        (sharing, shared_lengths)
+        if SHARING_OVERHEAD * sharing_time < plain_time
+        else (plain, np.zeros_like(shared_lengths))
+    )
 
 
-def repeated_tokens(samples: Sequence[Sample], cp: int) -> list[int]:
+def shareable_lengths(samples: Sequence[Sample], cp: int) -> list[int]:
     """How much of its prompt each sample could share with the one before. The last token predicts, so it stays."""
     return [
         (len(sample.prompt_tokens) - 1) // chunks(cp) * chunks(cp)
@@ -173,13 +184,13 @@ def _fill(samples: list[tuple[int, int, float]], count: int, capacity: int) -> B
     return rows
 
 
-def cut(lengths: list[int], repeats: list[int], capacity: int, replicas: int) -> Bins:
+def cut(lengths: list[int], shared_lengths: list[int], capacity: int, replicas: int) -> Bins:
     """The samples in their order, so that a group stays together, in the fewest rows and then the shortest."""
 
     def fill(limit: int) -> Bins:
         rows: Bins = []
         tokens = 0
-        for index, (length, repeat) in enumerate(zip(lengths, repeats)):
+        for index, (length, repeat) in enumerate(zip(lengths, shared_lengths)):
             tokens += length - repeat
             if tokens > limit or not rows:
                 rows.append([])
@@ -204,15 +215,15 @@ def packed_length(sample: Sample, cp: int) -> int:
 
 @dataclass(frozen=True)
 class PackedRow:
-    """One rank's part of a micro-batch. T is the CP rank's token count; R the drawn tokens in its TP slice."""
+    """One rank's part of a micro-batch. T is the CP rank's token count; R the sampled tokens in its TP slice."""
 
-    bundles: list[list[int]]  # lengths adding up to T: a shared prompt's, or 0, then that of each sample after it
+    prefix_groups: list[PrefixGroup]  # their lengths add up to T
     positions: Tensor  # [T]
     tokens: Tensor  # [T / tp]
     real: Tensor  # [T / tp], False on padding
-    picks: Tensor  # [R], the places in `tokens` that predict a response token
+    loss_positions: Tensor  # [R], the places in `tokens` that predict a response token
     targets: Tensor  # [R]
-    places: Tensor  # [R], each one's place among all drawn tokens of the micro-batch's samples, end to end
+    response_index: Tensor  # [R], each one's index among all sampled tokens of the micro-batch
     per_token: dict[str, Tensor]  # the samples' named arrays, each [R, ...]
 
 
@@ -223,16 +234,26 @@ class Piece(NamedTuple):
     start: int
     end: int
 
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
 
 def pack(
-    samples: Sequence[Sample], repeats: list[int], cp: int, cp_rank: int, tp: int, tp_rank: int, device: torch.device
+    samples: Sequence[Sample],
+    shared_lengths: list[int],
+    cp: int,
+    cp_rank: int,
+    tp: int,
+    tp_rank: int,
+    device: torch.device,
 ) -> PackedRow:
-    """Lay samples end to end. Each leaves out its first `repeats` tokens, which it shares with the sample before.
+    """Lay samples end to end. Each leaves out the prefix that it shares with the sample before.
 
     With no samples the row is a little padding, which predicts nothing.
     """
-    bundles = _bundles(samples, repeats, cp, tp)
-    pieces = [piece for bundle in bundles for piece in bundle]
+    prefix_groups = _prefix_groups(samples, shared_lengths, cp, tp)
+    pieces = [piece for prefix_group in prefix_groups for piece in prefix_group]
     # CP rank r holds chunks r and 2 * cp - 1 - r of each piece: an early and a late one, so that causal work is even.
     held = sorted({cp_rank, chunks(cp) - 1 - cp_rank})
     parts = [np.arange(piece.start, piece.end).reshape(chunks(cp), -1)[held].ravel() for piece in pieces]
@@ -240,7 +261,7 @@ def pack(
 
     response_lengths = np.array([sample.drawn_length for sample in samples], np.int64)
     response_starts = response_lengths.cumsum() - response_lengths
-    tokens, targets, places = np.zeros((3, len(positions)), np.int64)
+    tokens, targets, response_index = np.zeros((3, len(positions)), np.int64)
     real, predicts = np.zeros((2, len(positions)), bool)
     start = 0
     for piece, part in zip(pieces, parts if samples else []):
@@ -251,7 +272,7 @@ def pack(
         tokens[here] = sample.tokens[fed]
         targets[here] = sample.tokens[fed + 1]
         mask = sample.loss_mask
-        places[here] = response_starts[piece.owner] + mask.cumsum()[in_response.clip(0)] - 1
+        response_index[here] = response_starts[piece.owner] + mask.cumsum()[in_response.clip(0)] - 1
         real[here] = True
         predicts[here] = (in_response >= 0) & mask[in_response.clip(0)]
         start += len(part)
@@ -260,17 +281,19 @@ def pack(
         return torch.from_numpy(array).to(device, non_blocking=True)  # the last micro-batch may still be running
 
     tp_slice = slice(tp_rank * len(positions) // tp, (tp_rank + 1) * len(positions) // tp)
-    picks = np.flatnonzero(predicts[tp_slice])
-    own_places = places[tp_slice][picks]
+    loss_positions = np.flatnonzero(predicts[tp_slice])
+    own_index = response_index[tp_slice][loss_positions]
     return PackedRow(
-        bundles=[[(piece.end - piece.start) // cp for piece in bundle] for bundle in bundles],
+        prefix_groups=[
+            PrefixGroup(prefix.length // cp, [one.length // cp for one in rest]) for prefix, *rest in prefix_groups
+        ],
         positions=on_device(positions),
         tokens=on_device(tokens[tp_slice]),
         real=on_device(real[tp_slice]),
-        picks=on_device(picks),
-        targets=on_device(targets[tp_slice][picks]),
-        places=on_device(own_places),
-        per_token={name: on_device(array[own_places]) for name, array in named_arrays(samples).items()},
+        loss_positions=on_device(loss_positions),
+        targets=on_device(targets[tp_slice][loss_positions]),
+        response_index=on_device(own_index),
+        per_token={name: on_device(array[own_index]) for name, array in named_arrays(samples).items()},
     )
 
 
@@ -280,18 +303,18 @@ def named_arrays(samples: Sequence[Sample]) -> dict[str, NDArray]:
     return {name: np.concatenate([sample.per_token[name] for sample in samples]) for name in names}
 
 
-def _bundles(samples: Sequence[Sample], repeats: list[int], cp: int, tp: int) -> list[list[Piece]]:
+def _prefix_groups(samples: Sequence[Sample], shared_lengths: list[int], cp: int, tp: int) -> list[list[Piece]]:
     """Each is a shared prompt, which may be empty, and the samples that follow it."""
     lengths = [packed_length(sample, cp) for sample in samples] or [chunks(cp)]
-    repeats = [*repeats, 0, 0]
-    bundles: list[list[Piece]] = []
+    shared_lengths = [*shared_lengths, 0, 0]
+    prefix_groups: list[list[Piece]] = []
     for owner, length in enumerate(lengths):
-        if not repeats[owner]:
-            bundles.append([Piece(owner, start=0, end=repeats[owner + 1])])
-        prompt = bundles[-1][0]
-        bundles[-1].append(Piece(owner, start=prompt.end, end=length))
+        if not shared_lengths[owner]:
+            prefix_groups.append([Piece(owner, start=0, end=shared_lengths[owner + 1])])
+        prompt = prefix_groups[-1][0]
+        prefix_groups[-1].append(Piece(owner, start=prompt.end, end=length))
     # Pad the last sample until the TP ranks can share a CP rank's tokens evenly.
-    while sum(piece.end - piece.start for bundle in bundles for piece in bundle) // cp % tp:
-        last = bundles[-1][-1]
-        bundles[-1][-1] = last._replace(end=last.end + chunks(cp))
-    return bundles
+    while sum(piece.end - piece.start for prefix_group in prefix_groups for piece in prefix_group) // cp % tp:
+        last = prefix_groups[-1][-1]
+        prefix_groups[-1][-1] = last._replace(end=last.end + chunks(cp))
+    return prefix_groups

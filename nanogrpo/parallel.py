@@ -1,4 +1,7 @@
-"""FSDP2, tensor parallel and expert parallel, applied to a policy from outside. Context parallel is ring_attention.py."""
+"""FSDP2, tensor parallel and expert parallel, applied to a policy from outside.
+
+Context parallel is in ring_attention.py.
+"""
 
 from typing import Any, cast
 

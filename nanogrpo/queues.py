@@ -68,7 +68,7 @@ class Start:
 
 
 @dataclass
-class Pulse:
+class CoordinatorHeartbeat:
     """The coordinator is alive."""
 
     stopping: bool  # give up the step under way
@@ -85,10 +85,10 @@ class Exit:
 
 @dataclass
 class Progress:
-    """An engine's news since its last report."""
+    """An engine's progress since its last report."""
 
     finished: list[Sample] = field(default_factory=list)
-    handed_back: list[Sample] = field(default_factory=list)
+    partial_rollouts: list[Sample] = field(default_factory=list)
     contexts: dict[int, int] | None = None  # now and then: each running sample's length
     tokens: int = 0
     decode_steps: int = 0
@@ -183,7 +183,7 @@ def in_pieces(batch: ReplicaBatch) -> list[ReplicaBatch | MicroBatch]:
     return [replace(batch, micro_batches=()), *batch.micro_batches]
 
 
-class Post:
+class QueueServer:
     """The coordinator's end: one queue in, and one out for each rank. Ranks call `put` and `get` through a proxy."""
 
     def __init__(self, ranks: int) -> None:
@@ -229,7 +229,7 @@ class Post:
         return Address(host or "127.0.0.1", server.address[1], key)
 
 
-class Link:
+class QueueClient:
     """A rank's end. Threads do the sending and receiving, so a decode step never waits for a socket."""
 
     def __init__(self, address: Address, rank: int, stall_timeout: float, owns_process: bool) -> None:
@@ -250,7 +250,7 @@ class Link:
         self.outbox: queue.SimpleQueue[tuple[float, Any]] = queue.SimpleQueue()
         self.current_phase = "starting"
         self.progressed_at: float | None = None  # until the first phase, since a download may take any time
-        self.pulse_at: float | None = None
+        self.heartbeat_at: float | None = None
         self.stopping = self.closed = False
         for loop in (self._send, self._receive, self._beat):
             threading.Thread(target=loop, daemon=True).start()
@@ -325,8 +325,8 @@ class Link:
                 who = "the coordinator died, or rank 0 with it" if self.rank else "the coordinator died"
                 self._give_up(f"{who}. {KILLED}", say=True)
             for message in messages:
-                if isinstance(message, Pulse):
-                    self.pulse_at = time.monotonic()
+                if isinstance(message, CoordinatorHeartbeat):
+                    self.heartbeat_at = time.monotonic()
                     self.stopping = message.stopping
                 elif isinstance(message, ReplicaBatch | MicroBatch):
                     self.batches.put(message)
@@ -343,7 +343,7 @@ class Link:
             del frames
             quiet_seconds = time.monotonic() - self.progressed_at if self.progressed_at else 0
             self.send(Heartbeat(quiet_seconds, "".join(reversed(lines))))
-            if self.pulse_at and time.monotonic() - self.pulse_at > self.stall_timeout:
+            if self.heartbeat_at and time.monotonic() - self.heartbeat_at > self.stall_timeout:
                 self._give_up(
                     f"the coordinator has been silent for {self.stall_timeout:g} s, with rank {self.rank} "
                     f"{self.current_phase}. If its disk is just slow, raise --stall-timeout.",

@@ -13,6 +13,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         max_prompt_tokens=16,
         max_new_tokens=48,
         lr=5e-4,
+        minibatches=4,
         steps=30,
         eval_every=10,
         eval_temperature=1.0,

@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Selection, Spans, take
-from nanogrpo.policy.recompute import Kept
+from nanogrpo.policy.recompute import Activation, SavedActivations
 from nanogrpo.policy.window import Window, WindowAttention
+from nanogrpo.sample import PrefixGroup
 
 Arrival = Callable[[], list[Tensor]]  # waits for tensors that are on their way, and returns them
 
@@ -34,7 +35,7 @@ class Ring:
 
     def __init__(
         self,
-        bundles: list[list[int]],
+        prefix_groups: list[PrefixGroup],
         kernel: BlockKernel,
         group: dist.ProcessGroup,
         device: torch.device,
@@ -48,31 +49,33 @@ class Ring:
         self.group = group
         self.rank = group.rank()
         self.size = group.size()
-        self.bundles = bundles
-        self.longest_sample = self.size * max(prompt + max(rest) for prompt, *rest in bundles)
+        self.prefix_groups = prefix_groups
+        self.longest_sample = self.size * max(prompt + max(rest) for prompt, rest in prefix_groups)
         self.shared: dict[Any, Any] = {}  # what a kind of layer builds at its first use, such as a Window by its size
-        lengths = [length for bundle in bundles for length in bundle if length]
+        lengths = [length for prefix_group in prefix_groups for length in prefix_group.lengths if length]
         self.whole = Spans.of(lengths, device)
         if self.size > 1:
             self.half = Spans.of([length // 2 for length in lengths], device)
             is_late = np.concatenate([np.arange(length) >= length // 2 for length in lengths])
             self.early = places(~is_late)
             self.late = places(is_late)
-        self.sharing = [(prompt, sum(rest)) for prompt, *rest in bundles if prompt]
+        self.sharing = [(prompt, sum(rest)) for prompt, rest in prefix_groups if prompt]
         if self.sharing:
-            is_prompt = [np.repeat([True, False], [prompt, sum(rest)]) for prompt, *rest in bundles]
-            follows_prompt = [np.repeat([False, prompt > 0], [prompt, sum(rest)]) for prompt, *rest in bundles]
+            is_prompt = [np.repeat([True, False], [prompt, sum(rest)]) for prompt, rest in prefix_groups]
+            follows_prompt = [np.repeat([False, prompt > 0], [prompt, sum(rest)]) for prompt, rest in prefix_groups]
             self.in_prompts = places(np.concatenate(is_prompt))
             self.in_followers = places(np.concatenate(follows_prompt))
             self.prompts = Spans.of([prompt for prompt, _ in self.sharing], device)
             self.followers = Spans.of([followers for _, followers in self.sharing], device)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, kept: Kept) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, saved: SavedActivations
+    ) -> Tensor:
         if not window or window >= self.longest_sample:
-            return RingAttention.apply(q, k, v, self, scale, kept)
+            return RingAttention.apply(q, k, v, self, scale, saved)
         if window not in self.shared:
-            self.shared[window] = Window(window, self.bundles, self.kernel, self.group, q.device)
-        return WindowAttention.apply(q, k, v, self.shared[window], scale, kept)
+            self.shared[window] = Window(window, self.prefix_groups, self.kernel, self.group, q.device)
+        return WindowAttention.apply(q, k, v, self.shared[window], scale, saved)
 
     def visit(self, hop: int, scale: float) -> list[Call]:
         """The calls for the keys that have come `hop` ranks round the ring."""
@@ -120,9 +123,9 @@ class Ring:
 
 class RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, kept: Kept) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, saved: SavedActivations) -> Tensor:
         # q: [tokens, heads, dim]; k, v: [tokens, kv heads, dim]
-        out, lse = kept.compute("attention", lambda: _forward(q, k, v, ring, scale))
+        out, lse = saved.compute(Activation.ATTENTION, lambda: _forward(q, k, v, ring, scale))
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.ring = ring
         ctx.scale = scale
@@ -181,7 +184,7 @@ def _backward(
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, ring: Ring, scaling: float, **_: Any) -> Any:
     # transformers passes [1, heads, tokens, dim], and takes back [1, tokens, heads, dim].
     q, k, v = (x.squeeze(0).transpose(0, 1).contiguous() for x in (q, k, v))
-    return ring.attend(q, k, v, scaling, module.window, module.kept)[None], None
+    return ring.attend(q, k, v, scaling, module.window, module.saved)[None], None
 
 
 def register() -> str:

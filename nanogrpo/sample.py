@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 TokenIds = NDArray[np.int32]
 
 # The per-token arrays with which the trainer follows the sampler. A reward's name has no space, so none can clash.
-KEPT_TOKENS = "kept tokens"  # [tokens, top k]: those that top-p and top-k left to draw from, filled up with -1
+TOP_K_IDS = "kept tokens"  # [tokens, top k]: those that top-p and top-k left to sample from, filled up with -1
 ROUTES = "expert routes"  # [tokens, layers, experts a token]: where the token before each drawn one was sent
 
 
@@ -26,6 +26,11 @@ class Prompt:
     row: dict[str, Any] = field(default_factory=dict)  # what reward functions may ask for by name
     messages: list[dict[str, Any]] = field(default_factory=list)  # the conversation that the chat template was given
 
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The columns of its row that hold a number or a truth value."""
+        return {name: float(one) for name, one in self.row.items() if isinstance(one, int | float) and abs(one) < 1e38}
+
 
 @dataclass(frozen=True)
 class Score:
@@ -40,15 +45,22 @@ class Score:
     per_token: dict[str, NDArray] = field(default_factory=dict, compare=False)  # dense rewards, by function
 
 
+class Scored(NamedTuple):
+    """From the rewards to the coordinator."""
+
+    id: int
+    score: Score
+
+
 @dataclass(frozen=True)
 class Decoding:
-    """How to draw tokens. A temperature of 0 is greedy, and a top_k of 0 keeps every token."""
+    """How to sample tokens. A temperature of 0 is greedy, and a top_k of 0 keeps every token."""
 
     max_new_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
-    for_training: bool = False  # the engine then also reports KEPT_TOKENS and ROUTES, where they apply
+    for_training: bool = False  # the engine then also reports TOP_K_IDS and ROUTES, where they apply
     thinking_budget: int | None = None
 
 
@@ -61,21 +73,23 @@ class Sample:
     decoding: Decoding
     response_tokens: TokenIds = field(default_factory=lambda: np.zeros(0, np.int32))
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))  # the sampler's own
-    version: int = 0  # of the weights that drew its first token; later tokens may be fresher
-    finished: bool = False  # it ended with an EOS token or a stop string, and was not cut off
+    version: int = 0  # of the weights that sampled its first token; later tokens may be fresher
+    finished: bool = False  # it ended with an EOS token or a stop string, and was not truncated
     reward: float = 0.0
     budget_reached: bool = False  # its thinking was closed for it
-    inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of tokens that the model did not draw
+    inserted: tuple[tuple[int, int], ...] = ()  # the start and end of each run of tokens that the model did not sample
     reward_parts: dict[str, float] = field(default_factory=dict)  # by function, before weighting
-    # Each has a row for every token that the model drew. They reach loss.py under their names.
+    # Each has a row for every token that the model sampled. They reach loss.py under their names.
     per_token: dict[str, NDArray] = field(default_factory=dict)
+    columns: dict[str, float] = field(default_factory=dict)  # those of its prompt's row that hold numbers
     earlier: tuple["Sample", ...] = ()  # if an episode has several sequences, this is the last and those are the others
     episode: int | None = None  # set if this is a request for one turn of that episode
 
     @property
     def sequences(self) -> list["Sample"]:
         """All of them share the episode's reward."""
-        return [*(replace(one, reward=self.reward, reward_parts=self.reward_parts) for one in self.earlier), self]
+        shared: dict[str, Any] = {"reward": self.reward, "reward_parts": self.reward_parts, "columns": self.columns}
+        return [*(replace(one, **shared) for one in self.earlier), self]
 
     def __len__(self) -> int:
         return len(self.prompt_tokens) + len(self.response_tokens)
@@ -90,7 +104,7 @@ class Sample:
 
     @property
     def loss_mask(self) -> NDArray[np.bool_]:
-        """For each response token, whether the model drew it."""
+        """For each response token, whether the model sampled it."""
         mask = np.ones(self.response_length, bool)
         for start, end in self.inserted:
             mask[start:end] = False
@@ -113,7 +127,7 @@ class ToolCall(NamedTuple):
 
 class Turn(NamedTuple):
     sequence: int  # counted from 0 within the episode
-    length: int  # in drawn tokens
+    length: int  # in sampled tokens
     text: str  # as the model wrote it
 
 
@@ -198,12 +212,23 @@ class MicroBatch:
     """The samples of one forward and backward of a replica. It may have none."""
 
     samples: list[Sample]
-    repeats: list[int]  # for each, how many of its first tokens it shares with the one before
+    shared_lengths: list[int]  # for each, how many of its first tokens it shares with the one before
     advantages: list[float]
     counted: list[bool]  # from loss.counts
     learns: bool  # False if its samples are not expected to have a gradient. The backward then runs only if they do.
     forward_flops: float  # of all replicas together
     backward_flops: float
+
+
+class PrefixGroup(NamedTuple):
+    """Neighbours in a packed row, by their lengths: a prompt that they share, and then the rest of each sample."""
+
+    prefix: int  # 0 if they share nothing
+    samples: list[int]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.prefix, *self.samples]
 
 
 @dataclass(frozen=True)

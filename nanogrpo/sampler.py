@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nanogrpo.families import Weights
 from nanogrpo.layout import Ranks, share
 from nanogrpo.policy.thinking import ThinkingMeter, ThinkingTokens
-from nanogrpo.queues import Check, Checked, Command, Generate, Link, Load, Progress, Stop, Train, Wake
+from nanogrpo.queues import Check, Checked, Command, Generate, Load, Progress, QueueClient, Stop, Train, Wake
 from nanogrpo.sample import ReplicaBatch, Sample
 
 
@@ -57,7 +57,7 @@ SPARE_TOKENS = 4  # a character has up to four bytes, and the tokens looked at m
 
 
 class StopStrings:
-    """--stop: a turn ends with the token that completes one of these strings, whatever engine draws it."""
+    """--stop: a turn ends with the token that completes one of these strings, whatever engine samples it."""
 
     def __init__(self, strings: Sequence[str], tokenizer: Any) -> None:
         self.strings = strings
@@ -72,12 +72,12 @@ class StopStrings:
 
     def end(self, sample: Sample, tokens: list[int], new: int) -> int | None:
         """`tokens` follow the sample's. If one of the last `new` completes a string, how many are left up to it."""
-        for kept in range(len(tokens) - new + 1, len(tokens) + 1):
-            if self.may_complete(tokens[kept - 1]):
+        for length in range(len(tokens) - new + 1, len(tokens) + 1):
+            if self.may_complete(tokens[length - 1]):
                 earlier = sample.response_tokens[-self.reach :].tolist()
-                text = self.decode((earlier + tokens[max(0, kept - self.reach) : kept])[-self.reach :])
+                text = self.decode((earlier + tokens[max(0, length - self.reach) : length])[-self.reach :])
                 if any(string in text for string in self.strings):
-                    return kept
+                    return length
         return None
 
 
@@ -95,7 +95,7 @@ class Sampler:
         self,
         engine: Engine | None,
         weights: Callable[[], Weights],
-        link: Link,
+        link: QueueClient,
         ranks: Ranks,
         seed: int,
         eos_ids: list[int],
@@ -116,7 +116,7 @@ class Sampler:
         self.commands: deque[Command] = deque()
         self.running: dict[int, Running] = {}
         self.request_ids = count()  # never reused, so that a late output cannot reach a sample's next attempt
-        self.news = Progress()
+        self.progress = Progress()
         self.reported_at = time.monotonic()
         self.awake = False
         self.finished = False  # the run reached its end, and was not interrupted
@@ -137,19 +137,19 @@ class Sampler:
                     self.engine.load(self.weights())
                     self.awake = True
                 case Train():
-                    self.hand_back()
+                    self.return_partial_rollouts()
                     self.link.enter("training")
                     return self.link.receive_batch()
                 case Check(samples):
                     assert self.trainers_logprobs
-                    self.hand_back()
+                    self.return_partial_rollouts()
                     self.link.enter("checking")
                     checked = Checked(self.trainers_logprobs(samples))
                     if self.ranks.rank == 0:
                         self.link.send(checked)
                 case Stop(finished):
                     self.finished = finished
-                    self.hand_back()
+                    self.return_partial_rollouts()
                     return None
 
     def receive(self) -> list[Command]:
@@ -187,20 +187,20 @@ class Sampler:
                 running.logprobs += logprobs
                 for name, rows in per_token.items() if per_token else ():
                     running.per_token.setdefault(name, []).append(rows)
-                self.news.tokens += len(tokens)
+                self.progress.tokens += len(tokens)
                 if self.stops and (end := self.stops.end(running.sample, running.tokens, new=len(tokens))):
                     del running.tokens[end:], running.logprobs[end:]
                     self.engine.abort(request)
-                    self.news.finished.append(replace(self.collect(request), finished=True))
+                    self.progress.finished.append(replace(self.collect(request), finished=True))
                 elif done:
-                    self.news.finished.append(self.collect(request))
+                    self.progress.finished.append(self.collect(request))
                 elif running.thinking and running.thinking.is_spent_after(list(tokens)):
                     self.close_thinking(request)
-        self.news.decode_steps += bool(outputs)
+        self.progress.decode_steps += bool(outputs)
         if time.monotonic() - self.reported_at > 1:
             self.reported_at = time.monotonic()
-            self.news.contexts = {r.sample.id: len(r.sample) + len(r.tokens) for r in self.running.values()}
-        if self.news.finished or self.news.contexts is not None:
+            self.progress.contexts = {r.sample.id: len(r.sample) + len(r.tokens) for r in self.running.values()}
+        if self.progress.finished or self.progress.contexts is not None:
             self.report()
 
     def close_thinking(self, request: int) -> None:
@@ -209,11 +209,11 @@ class Sampler:
         if running.sample.tokens_left - len(running.tokens) > len(self.thinking.closing):
             self.start(self.thinking.closed(self.collect(request)), partial(self.engine.extend, request))
 
-    def hand_back(self) -> None:
+    def return_partial_rollouts(self) -> None:
         """Return unfinished samples with the tokens that they have, and free the GPU for training."""
         if self.engine and self.awake and self.ranks.trains:
             self.link.enter("sleeping")
-            self.news.handed_back = [self.collect(request) for request in list(self.running)]
+            self.progress.partial_rollouts = [self.collect(request) for request in list(self.running)]
             self.report()
             self.engine.sleep()
             self.awake = False
@@ -234,5 +234,5 @@ class Sampler:
 
     def report(self) -> None:
         if self.leads:
-            self.link.send(self.news)
-        self.news = Progress()
+            self.link.send(self.progress)
+        self.progress = Progress()

@@ -88,12 +88,13 @@ class Scheduler:
         self.waiting = 0  # samples in it
         self.mean_length = config.max_new_tokens / 2  # of recent responses
         self.training = plan.trainers > 0  # the trainers are busy; at first, with starting
+        self.starting = self.training
         self.stopping = self.stopped = False
         self.outbox: list[tuple[int, Command]] = []
 
     def progress(self, rank: int, report: Progress) -> None:
         engine = self.engines[rank]
-        for sample in report.finished + report.handed_back:
+        for sample in report.finished + report.partial_rollouts:
             engine.load -= engine.held.pop(sample.id)
             del self.requests[sample.id]
             self.open_turns[sample.episode] -= 1
@@ -103,7 +104,7 @@ class Scheduler:
                 self.unscored[sample.id].samples[sample.id] = sample
         for sample in report.finished:
             self.mean_length += (len(sample.response_tokens) - self.mean_length) / 64
-        for sample in report.handed_back:
+        for sample in report.partial_rollouts:
             self.request([sample])
         if report.contexts is not None:
             for id, context in report.contexts.items():
@@ -129,6 +130,7 @@ class Scheduler:
         group.scores[id] = score
         group.samples[id].reward = score.reward or 0.0
         group.samples[id].reward_parts = score.parts
+        group.samples[id].columns = group.prompt.numbers
         if len(group.scores) < len(group.samples):
             return None
         group.outcome = self.judge(group)
@@ -145,9 +147,9 @@ class Scheduler:
 
     def trained(self) -> None:
         """The trainers are broadcasting. Load goes ahead of any later request, so the new version counts at once."""
-        if self.version < self.taken:
+        if not self.starting:
             self.adjust_lead()
-        self.training = False
+        self.training = self.starting = False
         self.version = self.taken
         for engine in self.engines.values():
             if not engine.lender:
@@ -214,10 +216,10 @@ class Scheduler:
     @property
     def settled(self) -> bool:
         """This version's evaluation is over, or it is certain that it gets none."""
-        if self.training and self.taken == self.version:  # the trainers are still starting
+        if self.starting:
             return False
-        kept = any(group.outcome for group in self.live.values())
-        more_to_train = self.training or (not self.exhausted and (self.end is None or kept))
+        accepted = any(group.outcome for group in self.live.values())
+        more_to_train = self.training or (not self.exhausted and (self.end is None or accepted))
         return not self.open_evaluation and (more_to_train or self.evaluated == self.version)
 
     @property
@@ -341,7 +343,7 @@ class Scheduler:
     def describe_work(self) -> str:
         """For the status line."""
         if self.training:
-            return "starting" if self.taken == self.version else f"step {self.taken}: training"
+            return "starting" if self.starting else f"step {self.taken}: training"
         if self.open_evaluation:
             total = len(self.evaluation)
             return f"step {self.version}: evaluating, {total - self.open_evaluation}/{total} prompts"

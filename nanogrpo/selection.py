@@ -56,6 +56,8 @@ def _losses_without_advantage(
     parts = {
         name: torch.tensor([one.reward_parts.get(name, np.nan) for one in samples]) for name in samples[0].reward_parts
     }
+    columns = {name: torch.tensor([one.columns[name] for one in samples]) for name in samples[0].columns}
+    step = 1 + max(one.version for one in samples)
     tokens = loss.Tokens(
         logprobs=(logprobs - 0.02).requires_grad_(),
         entropy=(zeros + 1).requires_grad_(),
@@ -69,5 +71,7 @@ def _losses_without_advantage(
         reward_parts=defaultdict(lambda: zeros + torch.nan, {name: one[owners] for name, one in parts.items()}),
         per_token=defaultdict(lambda: zeros, per_token),  # as for what only other sources have
         samples=owners,
+        step=step,
+        columns=defaultdict(lambda: zeros + torch.nan, {name: one[owners] for name, one in columns.items()}),
     )
     return loss.token_losses(replace(tokens, advantages=loss.token_advantages(tokens, config)), config)[0], tokens

@@ -16,15 +16,14 @@ from torch.distributed.tensor import DTensor
 from nanogrpo import loss
 from nanogrpo.config import Config
 from nanogrpo.layout import Plan
-from nanogrpo.model import Policy
+from nanogrpo.model import Policy, PolicyOutput
 from nanogrpo.packing import PackedRow, named_arrays, pack
-from nanogrpo.sample import KEPT_TOKENS, MicroBatch, Minibatch, ReplicaBatch, Sample
+from nanogrpo.sample import TOP_K_IDS, MicroBatch, Minibatch, ReplicaBatch, Sample
 
-OUTPUTS = "logprobs", "entropy", "untruncated"  # of a policy
 SAMPLED_WEIGHTS = 2**15  # of each shard, for update_norm
 
 KeepGoing = Callable[[int, int], bool]  # asked before each micro-batch, with how many are done of how many
-Frozen = Callable[..., tuple[Tensor, ...]]  # a model that does not learn, called as a Policy is
+Frozen = Callable[..., PolicyOutput]  # a model that does not learn, called as a Policy is
 
 
 class Trainer:
@@ -37,9 +36,12 @@ class Trainer:
         self.own_routes = not config.router_replay  # a replayed file may have routes all the same
         self.ranks = policy.ranks
         self.row_group = policy.ranks.replicas.get_group("row")
-        self.optimizer = build_optimizer(policy, config)
+        self.optimizers = build_optimizers(policy, config)
+        for optimizer in self.optimizers:
+            create_state(optimizer)
         self.has_gradient = False  # a backward has run since the last update
         # Of the step under way:
+        self.step_number = 0
         self.flops = 0.0
         self.sums: dict[str, Tensor] = {}
         self.counts: dict[str, int] = defaultdict(int)  # how many values each sum has
@@ -47,8 +49,10 @@ class Trainer:
     def step(self, batch: ReplicaBatch, keep_going: KeepGoing = lambda done, total: True) -> dict[str, float] | None:
         """Train on a batch and return its metrics. Returns None, with no weight changed, if `keep_going` says no."""
         lr = learning_rate(self.config, batch.step, batch.last_step)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+        self.step_number = batch.step
         self.flops = 0.0
         self.sums.clear()
         self.counts.clear()
@@ -63,7 +67,9 @@ class Trainer:
                     self.policy.drop_gathered_weights()
                     return None
                 with torch.no_grad():
-                    old_logprobs.append(self.policy(self.pack(micro), self.config.temperature, self.own_routes)[0])
+                    old_logprobs.append(
+                        self.policy(self.pack(micro), self.config.temperature, self.own_routes).logprobs
+                    )
 
         norms: list[float] = []
         done = 0
@@ -84,14 +90,16 @@ class Trainer:
         """Of a few short samples, end to end, at a temperature of 1. Every replica computes them all."""
         micro = MicroBatch(samples, [0] * len(samples), [], [], learns=False, forward_flops=0, backward_flops=0)
         row = self.pack(micro)
-        own, _ = self.policy(row, 1.0, self.own_routes)
+        own = self.policy(row, 1.0, self.own_routes).logprobs
         self.policy.drop_gathered_weights()
         return self.whole_samples([own], row, micro)[0].cpu().numpy()
 
     def pack(self, micro: MicroBatch) -> PackedRow:
         cp_rank = self.ranks.rows.get_local_rank("cp")
         tp_rank = self.ranks.rows.get_local_rank("tp")
-        return pack(micro.samples, micro.repeats, self.plan.cp, cp_rank, self.plan.tp, tp_rank, self.ranks.device)
+        return pack(
+            micro.samples, micro.shared_lengths, self.plan.cp, cp_rank, self.plan.tp, tp_rank, self.ranks.device
+        )
 
     def forward_backward(
         self, micro: MicroBatch, minibatch: Minibatch, old_logprobs: Tensor | None, is_last: bool
@@ -107,16 +115,20 @@ class Trainer:
         row = self.pack(micro)
         temperature = self.config.temperature
         with torch.no_grad():  # with their own routes, and over the whole vocabulary
-            frozen = {name: model(replace(row, per_token={}), temperature)[0] for name, model in self.frozen.items()}
-        is_truncated = bool(frozen) and KEPT_TOKENS in row.per_token
-        outputs = dict(zip(OUTPUTS, self.policy(row, temperature, self.own_routes, also_untruncated=is_truncated)))
-        logprobs = outputs["logprobs"]
+            frozen = {
+                name: model(replace(row, per_token={}), temperature).logprobs for name, model in self.frozen.items()
+            }
+        is_truncated = bool(frozen) and TOP_K_IDS in row.per_token
+        result = self.policy(row, temperature, self.own_routes, also_untruncated=is_truncated)
+        logprobs = result.logprobs
+        outputs = {"logprobs": logprobs, "entropy": result.entropy}
+        outputs |= {} if result.untruncated is None else {"untruncated": result.untruncated}
         old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
         self.flops += micro.forward_flops
-        if self.policy.expert_counts is not None:
-            self.sums["experts"] = self.sums.get("experts", 0) + self.policy.expert_counts.float()
-        if self.policy.replay:
-            self.add("route_mismatch_share", self.policy.replay.mismatches())
+        if result.expert_counts is not None:
+            self.sums["experts"] = self.sums.get("experts", 0) + result.expert_counts.float()
+        if result.route_mismatches is not None:
+            self.add("route_mismatch_share", result.route_mismatches)
 
         gradients = [(logprobs, torch.zeros_like(logprobs))]  # a replica may have no sample, and must still take part
         if micro.samples:
@@ -125,7 +137,7 @@ class Trainer:
             leaves = [whole[name].requires_grad_() for name in outputs]
             self.run_loss(micro, minibatch, whole)
             pairs = zip(outputs.values(), (leaf.grad for leaf in leaves))
-            gradients = [(output, grad[row.places]) for output, grad in pairs if grad is not None] or gradients
+            gradients = [(output, grad[row.response_index]) for output, grad in pairs if grad is not None] or gradients
         if not micro.learns:
             must_reduce = is_last and self.has_gradient and self.plan.reduce_once
             if not (must_reduce or self.any_nonzero([gradient for _, gradient in gradients])):
@@ -141,7 +153,7 @@ class Trainer:
         """Under CP and TP a rank holds only some of a sample's tokens. Each gets them all, with no history."""
         own = torch.stack([value.detach() for value in own_values])
         tokens = sum(sample.drawn_length for sample in micro.samples)
-        whole = own.new_zeros(len(own), tokens).index_copy_(1, row.places, own)
+        whole = own.new_zeros(len(own), tokens).index_copy_(1, row.response_index, own)
         if self.row_group.size() > 1:
             dist.all_reduce(whole, group=self.row_group)
         return [value.clone() for value in whole]
@@ -180,6 +192,8 @@ class Trainer:
             },
             per_token={name: on_device(array) for name, array in named_arrays(samples).items()},
             samples=owners,
+            step=self.step_number,
+            columns={name: by_token([one.columns[name] for one in samples]) for name in samples[0].columns},
         )
         tokens = replace(tokens, advantages=loss.token_advantages(tokens, self.config))
         losses, was_clipped = loss.token_losses(tokens, self.config)
@@ -203,10 +217,11 @@ class Trainer:
                 torch._foreach_mul_([shard for shard, _ in self.gradient_shards()], self.config.max_grad_norm / norm)
             sampled = self.sampled_weights()
             before = [values.clone() for values, _ in sampled]
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step()
             squares = [torch.dist(old, new) ** 2 * stands_for for old, (new, stands_for) in zip(before, sampled)]
             self.add("update_norm", torch.stack(squares))
-        self.optimizer.zero_grad()
+        self.policy.zero_grad()
         self.has_gradient = False
         return norm
 
@@ -275,27 +290,38 @@ class Trainer:
         return result
 
 
-def build_optimizer(policy: nn.Module, config: Config) -> torch.optim.AdamW:
+def build_optimizers(policy: nn.Module, config: Config) -> list[torch.optim.Optimizer]:
+    """Any of torch's will do, and several may share the parameters out. Checkpoints save whatever state they have."""
     trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+    return [build_adamw(trained, config)]
+
+
+def build_adamw(parameters: list[nn.Parameter], config: Config) -> torch.optim.AdamW:
     by_mesh = defaultdict(list)  # a fused update takes the parameters of one mesh at a time
-    for parameter in trained:
+    for parameter in parameters:
         assert isinstance(parameter, DTensor)
         by_mesh[parameter.device_mesh].append(parameter)
-    optimizer = torch.optim.AdamW(
-        [{"params": parameters} for parameters in by_mesh.values()],
+    return torch.optim.AdamW(
+        [{"params": some} for some in by_mesh.values()],
         lr=config.peak_lr,
         betas=config.adam_betas,
         eps=config.adam_eps,
         weight_decay=config.weight_decay,
         fused=True,
     )
-    for parameter in trained:  # made now, so that a checkpoint has somewhere to load to
-        optimizer.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return optimizer
+
+
+def create_state(optimizer: torch.optim.Optimizer) -> None:
+    """A checkpoint needs state to load into. An optimizer makes that at its first step, which here moves no weight."""
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+        for parameter in group["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"].zero_()
 
 
 def learning_rate(config: Config, step: int, last_step: int) -> float:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedConfig
 
-from nanogrpo.config import MOST_KEPT_TOKENS, Config
+from nanogrpo.config import MAX_TOP_K, Config
 from nanogrpo.families import Weights, empty_model, give_memory, linear_layers, logit_divisor, windows_of
 from nanogrpo.head import fp32_product
 from nanogrpo.layout import Plan, Ranks
 from nanogrpo.policy.linear_attention import States, with_states
 from nanogrpo.policy.pretrained import StoredWeights, weight_files
-from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
+from nanogrpo.sample import ROUTES, TOP_K_IDS, Decoding, Sample
 from nanogrpo.sampler import Output
 from nanogrpo.weight_sync import complete
 
@@ -88,7 +88,7 @@ class TransformersEngine:
     def step(self) -> list[Output]:
         self.start_waiting()
         logits = self.truncate(self.decode())
-        tokens, logprobs = self.draw(logits)
+        tokens, logprobs = self.sample(logits)
         arrays = self.named_arrays(logits)
         outputs = []
         for slot in reversed(range(len(self.running))):
@@ -193,7 +193,7 @@ class TransformersEngine:
                 row[order[shares.cumsum(0) - shares >= decoding.top_p]] = -torch.inf
         return logits
 
-    def draw(self, logits: Tensor) -> tuple[list[int], list[float]]:
+    def sample(self, logits: Tensor) -> tuple[list[int], list[float]]:
         logprobs = logits.log_softmax(-1)
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         points = cumulative.new_tensor([[request.random.random()] for request in self.running]) * cumulative[:, -1:]
@@ -207,9 +207,9 @@ class TransformersEngine:
         routes = self.routes() if self.chosen else None
         arrays: list[dict[str, NDArray]] = [{} for _ in self.running]
         for slot, decoding in enumerate(request.decoding for request in self.running):
-            if decoding.for_training and 0 < decoding.top_k <= MOST_KEPT_TOKENS:
+            if decoding.for_training and 0 < decoding.top_k <= MAX_TOP_K:
                 values, ids = logits[slot, None].topk(min(decoding.top_k, logits.shape[1]))
-                arrays[slot][KEPT_TOKENS] = ids.masked_fill(values == -torch.inf, -1).int().cpu().numpy()
+                arrays[slot][TOP_K_IDS] = ids.masked_fill(values == -torch.inf, -1).int().cpu().numpy()
             if decoding.for_training and routes is not None:
                 arrays[slot][ROUTES] = routes[slot, None].copy()
         return arrays

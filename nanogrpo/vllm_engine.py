@@ -9,17 +9,81 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
-from nanogrpo.config import MOST_KEPT_TOKENS, Config
+from nanogrpo.config import MAX_TOP_K, Config
 from nanogrpo.errors import UserError
 from nanogrpo.families import Weights, linear_layers, parameter_shapes, windows_of
 from nanogrpo.layout import ADA, PREFILL_TOKENS, Plan, Ranks
 from nanogrpo.policy import vllm_workarounds as workarounds
-from nanogrpo.policy.pretrained import SMALL_FILES, StoredWeights, model_folder, weight_files
-from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
+from nanogrpo.policy.pretrained import CONFIG_FILES, StoredWeights, model_folder, weight_files
+from nanogrpo.sample import ROUTES, TOP_K_IDS, Decoding, Sample
 from nanogrpo.sampler import Output
 from nanogrpo.weight_sync import complete
 
 WINDOW_OPTIONS = ("disable_hybrid_kv_cache_manager", "disable_sliding_window")
+
+
+def vllm_options(config: Config, plan: Plan, architecture: PreTrainedConfig, ranks: Ranks) -> dict[str, Any]:
+    """For vLLM's EngineArgs. --engine-args may change those that are `tunable`, and add others."""
+    from vllm import EngineArgs
+
+    gpu = ranks.device.type == "cuda"
+    extra = json.loads(config.engine_args)
+    fp32_head = {"head_dtype": "float32"} if gpu else {}  # as the trainer's. A CPU would cast it at each step.
+    unfused = {"pass_config": {"fuse_allreduce_rms": False}}  # the fused one is FlashInfer's too
+    extra = with_defaults(extra, {"hf_overrides": fp32_head, "compilation_config": unfused})
+    has_v2_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER", str(int(gpu))) == "1"
+    can_report_routes = has_v2_runner and extra.get("enable_prefix_caching", True)
+    reports_routes = plan.replays_routes and can_report_routes
+    block_tokens = _block_tokens(config, gpu)
+    extra.pop("block_size", None)
+    # vLLM takes the least KV budget of the whole world, so all ask for the most, and each then keeps its own part.
+    kv_tokens = plan.lender_kv_tokens if ranks.trains else plan.rollout_kv_tokens
+    most_kv_tokens = max(plan.lender_kv_tokens, plan.rollout_kv_tokens) + 2 * block_tokens
+    longest_sample = config.max_prompt_tokens + config.longest_response
+    most_samples = extra.get("max_num_seqs") or plan.engine_max_samples
+    # With more, vLLM's warm-up would make samples that are too long, and read past its block table.
+    batch_tokens = min(extra.pop("max_num_batched_tokens", None) or PREFILL_TOKENS, most_samples * longest_sample)
+    kv_width = 2 * architecture.num_key_value_heads * architecture.head_dim
+    plain_kv_bytes = architecture.num_hidden_layers * kv_width * getattr(torch, plan.dtype).itemsize
+    fixed = {
+        "model": str(model_folder(config.model, CONFIG_FILES)),
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": plan.engine_tp,
+        "dtype": plan.dtype,
+        "load_format": "dummy",  # weights come through `load` alone
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # or the model's own top-k and penalties would fill unset fields
+        "logprobs_mode": "processed_logprobs",  # the default ignores temperature
+        "max_logprobs": MAX_TOP_K,
+        "enable_return_routed_experts": reports_routes,
+        "max_model_len": longest_sample,
+        "block_size": block_tokens,
+        "speculative_config": None,  # some runners then draw at a wrong temperature
+        "enable_sleep_mode": gpu and plan.trainers > 0,
+        **_cheaper_decoding(plan, ranks.device),
+    }
+    tunable = {
+        "kv_cache_memory_bytes": most_kv_tokens * (plan.kv_bytes or plain_kv_bytes),
+        "num_gpu_blocks_override": workarounds.cache_blocks_for(architecture, kv_tokens, longest_sample, block_tokens),
+        "gpu_memory_utilization": 0.5,  # with the KV size given, this is only the free memory that it insists on
+        "max_num_seqs": plan.engine_max_samples,
+        "max_num_batched_tokens": batch_tokens,
+        "enforce_eager": not gpu,  # CUDA graphs on a GPU
+        "enable_prefix_caching": True,
+        "seed": config.seed % 2**32,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        # vLLM's custom all-reduce crashes when torch's allocator uses expandable segments.
+        "disable_custom_all_reduce": "expandable_segments:True" in workarounds.users_allocator_settings(),
+    }
+    if any(linear_layers(architecture)):
+        workarounds.adapt_to_linear_attention(fixed, tunable, extra, architecture, gpu)
+    for name in extra:
+        is_fixed = name in fixed or (name in WINDOW_OPTIONS and any(windows_of(architecture)))
+        if is_fixed or name not in EngineArgs.__dataclass_fields__:
+            why = "nanogrpo depends on its own value" if is_fixed else "vLLM has no such option"
+            raise UserError(f"--engine-args cannot set {name}: {why}. Remove it.")
+    return fixed | tunable | extra
 
 
 class VllmEngine:
@@ -43,72 +107,20 @@ class VllmEngine:
         self.loads = 0
         self.asleep = False
 
-        extra = json.loads(config.engine_args)
-        fp32_head = {"head_dtype": "float32"} if self.gpu else {}  # as the trainer's. A CPU would cast it at each step.
-        unfused = {"pass_config": {"fuse_allreduce_rms": False}}  # the fused one is FlashInfer's too
-        extra = with_defaults(extra, {"hf_overrides": fp32_head, "compilation_config": unfused})
-        has_v2_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER", str(int(self.gpu))) == "1"
-        can_report_routes = has_v2_runner and extra.get("enable_prefix_caching", True)
-        self.reports_routes = plan.replays_routes and can_report_routes
-        block_tokens = extra.pop("block_size", 16 if self.gpu else 128)
-        # vLLM takes the least KV budget of the whole world, so all ask for the most, and each then keeps its own part.
-        kv_tokens = plan.lender_kv_tokens if ranks.trains else plan.rollout_kv_tokens
-        most_kv_tokens = max(plan.lender_kv_tokens, plan.rollout_kv_tokens) + 2 * block_tokens
-        longest_sample = config.max_prompt_tokens + config.longest_response
-        most_samples = extra.get("max_num_seqs") or plan.engine_max_samples
-        # With more, vLLM's warm-up would make samples that are too long, and read past its block table.
-        batch_tokens = min(extra.pop("max_num_batched_tokens", None) or PREFILL_TOKENS, most_samples * longest_sample)
-        fixed = {
-            "model": str(model_folder(config.model, SMALL_FILES)),
-            "distributed_executor_backend": "external_launcher",
-            "tensor_parallel_size": plan.engine_tp,
-            "dtype": plan.dtype,
-            "load_format": "dummy",  # weights come through `load` alone
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",  # or the model's own top-k and penalties would fill unset fields
-            "logprobs_mode": "processed_logprobs",  # the default ignores temperature
-            "max_logprobs": MOST_KEPT_TOKENS,
-            "enable_return_routed_experts": self.reports_routes,
-            "max_model_len": longest_sample,
-            "block_size": block_tokens,
-            "speculative_config": None,  # some runners then draw at a wrong temperature
-            "enable_sleep_mode": self.gpu and plan.trainers > 0,
-            **_cheaper_decoding(plan, ranks.device),
-        }
-        tunable = {
-            "kv_cache_memory_bytes": most_kv_tokens * plan.kv_bytes,
-            "num_gpu_blocks_override": workarounds.cache_blocks_for(
-                architecture, kv_tokens, longest_sample, block_tokens
-            ),
-            "gpu_memory_utilization": 0.5,  # with the KV size given, this is only the free memory that it insists on
-            "max_num_seqs": plan.engine_max_samples,
-            "max_num_batched_tokens": batch_tokens,
-            "enforce_eager": not self.gpu,  # CUDA graphs on a GPU
-            "enable_prefix_caching": True,
-            "seed": config.seed % 2**32,
-            "disable_log_stats": True,
-            "use_tqdm_on_load": False,
-            # It would crash.
-            "disable_custom_all_reduce": "expandable_segments:True" in workarounds.users_allocator_settings(),
-        }
-        if any(linear_layers(architecture)):
-            workarounds.adapt_to_linear_attention(fixed, tunable, extra, architecture, self.gpu)
-        for name in extra:
-            is_fixed = name in fixed or (name in WINDOW_OPTIONS and any(windows_of(architecture)))
-            if is_fixed or name not in EngineArgs.__dataclass_fields__:
-                why = "nanogrpo depends on its own value" if is_fixed else "vLLM has no such option"
-                raise UserError(f"--engine-args cannot set {name}: {why}. Remove it.")
+        options = vllm_options(config, plan, architecture, ranks)
+        self.reports_routes = options["enable_return_routed_experts"]
         if self.gpu:
             workarounds.quiet_graph_capture()
         else:
             workarounds.use_gloo_for_tp()
-            if (tunable | extra)["enforce_eager"]:
+            if options["enforce_eager"]:
                 torch.compiler.set_stance("force_eager")  # or vLLM would still take seconds to compile its sampler
         with workarounds.keeping_transformers_usable(architecture):
-            self.engine: Any = LLMEngine.from_engine_args(EngineArgs(**fixed, **tunable | extra))
+            self.engine: Any = LLMEngine.from_engine_args(EngineArgs(**options))
         # Requests go straight to the scheduler: vLLM's output processor would take half of a decode step's host time.
         self.core = self.engine.engine_core
-        workarounds.cache_only_at_block_ends(self.core.engine_core.scheduler.kv_cache_manager.coordinator, block_tokens)
+        prefix_cache = self.core.engine_core.scheduler.kv_cache_manager.coordinator
+        workarounds.cache_only_at_block_ends(prefix_cache, _block_tokens(config, self.gpu))
         if ranks.engine_host.rank() > 0:  # only an engine's first rank is given routes, and the others would insist
             self.core.engine_core.scheduler.aux_output_connector = None
         [self.experts] = self.engine.apply_model(workarounds.unsplit_experts)
@@ -137,8 +149,8 @@ class VllmEngine:
             seed=seed,
             max_tokens=sample.tokens_left,
             stop_token_ids=self.eos_ids,
-            logprobs=self.kept_tokens(decoding),  # beside that of the token drawn
-            routed_experts_prompt_start=len(sample) - 1,  # so there is a row for each token drawn
+            logprobs=self.top_k_count(decoding),  # beside that of the token sampled
+            routed_experts_prompt_start=len(sample) - 1,  # so there is a row for each token sampled
             detokenize=False,
         )
         # The prefix cache cannot be cleared while requests run. The salt keeps new ones off older weights' prefixes.
@@ -147,8 +159,8 @@ class VllmEngine:
         self.core.add_request(self.engine.input_processor.process_inputs(str(request), prompt, params, ("generate",)))
         self.requests[str(request)] = decoding
 
-    def kept_tokens(self, decoding: Decoding) -> int:
-        return min(decoding.top_k, self.vocab) if decoding.for_training and decoding.top_k <= MOST_KEPT_TOKENS else 0
+    def top_k_count(self, decoding: Decoding) -> int:
+        return min(decoding.top_k, self.vocab) if decoding.for_training and decoding.top_k <= MAX_TOP_K else 0
 
     def step(self) -> list[Output]:
         outputs = []
@@ -170,10 +182,10 @@ class VllmEngine:
     def named_arrays(self, output: Any, decoding: Decoding) -> dict[str, NDArray]:
         """Copies, since vLLM's are views of the whole batch's."""
         arrays = {}
-        if count := self.kept_tokens(decoding):
+        if count := self.top_k_count(decoding):
             likeliest = np.s_[:, 1 : 1 + count]
             was_kept = output.new_logprobs.logprobs[likeliest] > -np.inf
-            arrays[KEPT_TOKENS] = np.where(was_kept, output.new_logprobs.logprob_token_ids[likeliest], -1).astype(
+            arrays[TOP_K_IDS] = np.where(was_kept, output.new_logprobs.logprob_token_ids[likeliest], -1).astype(
                 np.int32
             )
         if decoding.for_training and output.routed_experts is not None:
@@ -222,6 +234,10 @@ class VllmEngine:
         del self.engine, self.core, self.experts
         cleanup_dist_env_and_memory()
         torch.compiler.set_stance("default")
+
+
+def _block_tokens(config: Config, gpu: bool) -> int:
+    return json.loads(config.engine_args).get("block_size", 16 if gpu else 128)
 
 
 def with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -148,7 +148,7 @@ class Simulation:
                 self.occupy(rank, self.costs.sync + timing.WAKE_SECONDS)
             case Train():
                 held = [self.grown(sample, context) for sample, context in zip(engine.samples, engine.state[:, 0])]
-                self.scheduler.progress(rank, Progress(handed_back=held))
+                self.scheduler.progress(rank, Progress(partial_rollouts=held))
                 engine.clear()
                 self.arrived.append(rank)
                 if len(self.arrived) * self.plan.engine_tp == self.plan.trainers:
@@ -177,7 +177,7 @@ class Simulation:
     def decode(self, rank: int) -> None:
         engine = self.engines[rank]
         context, left, cached = engine.state.T
-        fits = context.cumsum() <= engine.kv_tokens  # as in vLLM, the newest give way, and are computed again later
+        fits = context.cumsum() <= engine.kv_tokens  # as in vLLM, the newest fall back, and are computed again later
         fits[self.plan.engine_max_samples :] = False
         drawn = np.minimum(left, self.decode_steps_at_once) * fits
         missing = context[fits & (cached == 0)]

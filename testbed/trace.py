@@ -40,7 +40,7 @@ from nanogrpo.policy import flash
 from nanogrpo.policy.experts import MixtureOfExperts
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.teacher import teacher_of
-from nanogrpo.sample import KEPT_TOKENS, Batch, Decoding, Sample
+from nanogrpo.sample import TOP_K_IDS, Batch, Decoding, Sample
 from nanogrpo.train import build_policy
 from nanogrpo.trainer import Trainer
 from testbed.shapes import RECIPE_HARDWARE, architecture
@@ -184,7 +184,7 @@ def fullest_batch(config: Config, plan: Plan, micro_batches: int) -> Batch:
         sample = Sample(index, prompt, Decoding(len(response)), response, response.astype(np.float32))
         sample.reward = 2.0**-index
         if config.training_top_k:
-            sample.per_token[KEPT_TOKENS] = np.zeros((len(response), config.training_top_k), np.int32)
+            sample.per_token[TOP_K_IDS] = np.zeros((len(response), config.training_top_k), np.int32)
         samples.append(sample)
     return Batch(1, 1, [samples])
 
@@ -211,10 +211,10 @@ def trace(config: Config, model: PreTrainedConfig, hardware: Hardware, plan: Pla
                 if index == 0 and plan.offload and hardware.is_gpu:
                     shards = [fsdp.sharded_param for policy in policies for fsdp in fsdp_parameters(policy)]
                     live.leave_out([*shards, *(shard.grad for shard in shards)])
-                    live.leave_out(value for state in trainer.optimizer.state.values() for value in state.values())
+                    live.leave_out(value for state in trainer.optimizers[0].state.values() for value in state.values())
                     live.peak = 0
             trainer.policy.drop_gathered_weights()
-            trainer.optimizer.step()
+            trainer.optimizers[0].step()
             return live.peak
 
 

@@ -36,7 +36,7 @@ def test_a_recipe_fills_in_what_is_not_given():
     assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
 
 
-def test_countdown_brings_its_evaluation_and_expected_lengths_and_gives_way_to_any_flag():
+def test_countdown_brings_its_evaluation_and_expected_lengths_and_falls_back_to_any_flag():
     def brought(flags):
         config = parse(args=flags.split())
         return (

@@ -142,10 +142,10 @@ def test_a_sample_handed_back_goes_on_with_no_token_lost_or_repeated(world):
     samples = [Sample(id, np.ones(3, np.int32), Decoding(length)) for id, length in ((0, 10), (1, 8))]
     script += [[Wake(), Generate(samples)], [], [], [], [], [Train()]]
     assert sampler.generate_until_batch() == "a batch" and not engine.awake and engine.in_flight
-    handed_back = sent[-1].handed_back
-    assert [sample.response_tokens.tolist() for sample in handed_back] == [[0, 1, 2]] * 2
+    partial_rollouts = sent[-1].partial_rollouts
+    assert [sample.response_tokens.tolist() for sample in partial_rollouts] == [[0, 1, 2]] * 2
 
-    script.append([Wake(), Generate(handed_back)])
+    script.append([Wake(), Generate(partial_rollouts)])
     assert sampler.generate_until_batch() is None
     finished = [sample for report in sent for sample in report.finished]
     assert [(s.response_tokens.tolist(), len(s.logprobs), s.finished) for s in finished] == [

@@ -18,8 +18,9 @@ import tiny
 from nanogrpo import head, kernels
 from nanogrpo.policy import flash, lora, trial
 from nanogrpo.policy.flash import PlainMerge
-from nanogrpo.policy.recompute import Kept
+from nanogrpo.policy.recompute import SavedActivations
 from nanogrpo.ring_attention import Ring, RingAttention
+from nanogrpo.sample import PrefixGroup
 
 gpu = pytest.mark.gpu
 ATTENTION = [
@@ -35,22 +36,27 @@ def distance(got, wanted):
 
 
 @pytest.mark.parametrize(
-    "bundles", [[[0, 312], [0, 12], [0, 132]], [[36, 12, 144], [0, 24], [204, 60, 12, 12]]], ids=["apart", "shared"]
+    "prefix_groups",
+    [[[0, 312], [0, 12], [0, 132]], [[36, 12, 144], [0, 24], [204, 60, 12, 12]]],
+    ids=["apart", "shared"],
 )
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize(("kernel", "where", "dtype", "tolerance"), ATTENTION)
-def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, tolerance, size, bundles):
+def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, tolerance, size, prefix_groups):
     """Threads stand for the ring's ranks, so that one device is enough."""
     if isinstance(kernel, flash.FlashAttention4):
         pytest.importorskip("flash_attn.cute")
         if torch.cuda.get_device_capability()[0] < 9:
             pytest.skip("needs an H100 or newer")
     torch.manual_seed(0)
-    lengths = [length for bundle in bundles for length in bundle if length]
+    lengths = [length for prefix_group in prefix_groups for length in prefix_group if length]
     q, grad, k, v = (torch.randn(sum(lengths), heads, 128).to(dtype) for heads in (4, 4, 2, 2))
     exact = [x.double().requires_grad_() for x in (q, k, v)]
-    sees = [torch.block_diag(*(torch.ones(length, length).tril() for length in bundle)) for bundle in bundles]
-    for mask, (prompt, *_) in zip(sees, bundles):
+    sees = [
+        torch.block_diag(*(torch.ones(length, length).tril() for length in prefix_group))
+        for prefix_group in prefix_groups
+    ]
+    for mask, (prompt, *_) in zip(sees, prefix_groups):
         mask[prompt:, :prompt] = 1
     whole, mask = [x.transpose(0, 1) for x in exact], torch.block_diag(*sees).bool()
     out = F.scaled_dot_product_attention(*whole, mask, scale=0.1, enable_gqa=True)
@@ -71,7 +77,7 @@ def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, 
         chunks = [sample.chunk(2 * size) for sample in torch.arange(sum(lengths)).split(lengths)]
         mine = torch.cat([sample[index] for sample in chunks for index in (rank, -1 - rank)])
         group = types.SimpleNamespace(rank=lambda: rank, size=lambda: size)
-        held = [[length // size for length in bundle] for bundle in bundles]
+        held = [PrefixGroup(prompt // size, [one // size for one in rest]) for prompt, *rest in prefix_groups]
         ring = Ring(held, in_turn(kernel), group, torch.device(where), in_turn(merge))
 
         def pass_on(tensors):
@@ -81,7 +87,7 @@ def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, 
 
         ring.pass_on, context = pass_on, types.SimpleNamespace()
         context.save_for_backward = lambda *tensors: setattr(context, "saved_tensors", tensors)
-        result = RingAttention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1, Kept())
+        result = RingAttention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1, SavedActivations())
         got = [result, *RingAttention.backward(context, grad[mine].to(where))[:3]]
         return max(distance(x, whole[mine]) for x, whole in zip(got, wanted))
 
@@ -209,7 +215,7 @@ def test_flash_2_calls_fit_torchs_schema():
     ]
 
 
-def test_no_kernel_gives_way_on_this_machine(device, monkeypatch):
+def test_no_kernel_falls_back_on_this_machine(device, monkeypatch):
     if os.environ.get("TRITON_INTERPRET"):  # it takes milliseconds for each row
         monkeypatch.setattr(trial, "HEAD_TOKENS", 9)
         monkeypatch.setattr(trial, "SHORT_NORM_ROWS", 9)
@@ -220,7 +226,7 @@ def test_no_kernel_gives_way_on_this_machine(device, monkeypatch):
     assert kernels.choose_kernels(architecture, device, dtype).notes == ()
 
 
-def test_a_wrong_or_missing_kernel_gives_way_and_says_so(monkeypatch):
+def test_a_wrong_or_missing_kernel_falls_back_and_says_so(monkeypatch):
     def missing(*_):
         raise ImportError("no such kernel")
 
@@ -240,7 +246,7 @@ def test_running_out_of_memory_is_no_reason_for_a_kernel_to_give_way(monkeypatch
         kernels.choose_kernels(tiny.make_model("qwen3").config, torch.device("cpu"), torch.float32)
 
 
-def test_a_grouped_product_that_leaves_an_idle_experts_gradient_unwritten_gives_way(monkeypatch):
+def test_a_grouped_product_that_leaves_an_idle_experts_gradient_unwritten_falls_back(monkeypatch):
     def careless(x, weights, ends):
         def only_where_used(gradient):
             written = torch.empty_like(gradient)

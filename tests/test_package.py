@@ -30,16 +30,23 @@ def part(module):
     return module.split(".")[1]
 
 
+EDGE = {name for name in MODULES if part(name) in ("data", "environment", "output", "planning", "runtime")}
+EDGE |= {"nanogrpo.export", "nanogrpo.coordinator", "nanogrpo.rewards"}  # the last one uses the grader
+
+
 def test_no_import_goes_round_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(MODULES)
 
 
 def test_the_core_and_policy_import_nothing_from_the_edge():
     """Every one of them is checked, so none does through another."""
-    edge = {name for name in MODULES if part(name) in ("data", "environment", "output", "planning", "runtime")}
-    edge |= {"nanogrpo.export", "nanogrpo.coordinator", "nanogrpo.rewards"}  # the last one uses the grader
-    assert {part(name) for name in MODULES if name.count(".") > 1} - set(map(part, edge)) == {"policy"}
-    assert {name: IMPORTS[name] & edge for name in MODULES.keys() - edge if IMPORTS[name] & edge} == {}
+    assert {part(name) for name in MODULES if name.count(".") > 1} - set(map(part, EDGE)) == {"policy"}
+    assert {name: IMPORTS[name] & EDGE for name in MODULES.keys() - EDGE if IMPORTS[name] & EDGE} == {}
+
+
+def test_the_minimal_example_imports_nothing_from_the_edge():
+    reached = imported_by(ROOT / "examples/minimal_grpo.py") & MODULES.keys()
+    assert "nanogrpo.trainer" in reached and not reached & EDGE
 
 
 def test_the_scheduler_needs_no_torch():

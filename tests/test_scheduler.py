@@ -27,7 +27,7 @@ def prompt_at(position, episodes=False):
 
 
 class World:
-    """Each token that an engine draws is the version of its weights, so staleness can be read off a batch."""
+    """Each token that an engine samples is the version of its weights, so staleness can be read off a batch."""
 
     def __init__(self, seed):
         self.random = r = random.Random(seed)
@@ -116,7 +116,7 @@ class World:
                 self.weights[rank] = self.version
             case Train():
                 self.hand_backs += sum(len(sample.response_tokens) > 0 for sample in self.running[rank])
-                self.outboxes[rank].append(Progress(handed_back=self.running[rank]))
+                self.outboxes[rank].append(Progress(partial_rollouts=self.running[rank]))
                 self.running[rank], self.weights[rank] = [], None
                 self.training.add(rank)
                 if rank == 0:
@@ -244,7 +244,7 @@ def test_the_oldest_answers_go_on_while_their_lender_trains():
     for id in range(16):
         scheduler.scored(id, Score(id))
     assert any(isinstance(command, Train) for _, command in scheduler.decide())
-    scheduler.progress(0, Progress(handed_back=[sample for sample in given[0] if sample.id >= 16]))
+    scheduler.progress(0, Progress(partial_rollouts=[sample for sample in given[0] if sample.id >= 16]))
     [(rank, command)] = scheduler.decide()
     assert rank == 1 and [sample.id for sample in command.samples] == [s.id for s in given[0] if s.id >= 16]
 

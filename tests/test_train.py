@@ -255,10 +255,10 @@ def test_a_run_that_has_nothing_left_to_learn_saves_before_it_stops(models, tmp_
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
 
 
-def test_a_kernel_that_gives_way_on_one_rank_alone_is_named(models, tmp_path):
+def test_a_kernel_that_falls_back_on_one_rank_alone_is_named(models, tmp_path):
     flags = *task(models), "--max-new-tokens", 2, "--steps", 1, "--rollout-gpus", 0, "--out", tmp_path
     output = run("tests/support/with_fault.py", "kernel", *flags, ranks=2)
-    assert "rank 1: chunked_head gives way" in output and output.count("gives way") == 1
+    assert "rank 1: chunked_head failed" in output and output.count("falls back") == 1
 
 
 def test_gradients_that_are_never_finite_save_before_they_stop_the_run(models, tmp_path):

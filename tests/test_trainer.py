@@ -14,7 +14,7 @@ import tiny
 from nanogrpo import export, loss
 from nanogrpo.config import Config
 from nanogrpo.packing import balance, pack, packed_length
-from nanogrpo.policy.pretrained import read_small_files
+from nanogrpo.policy.pretrained import read_config_files
 from nanogrpo.runtime.device import StepMeter, out_of_memory
 from nanogrpo.sample import Sample
 from nanogrpo.trainer import learning_rate
@@ -92,8 +92,8 @@ def test_each_setting_follows_its_formula_and_changes_the_result(make, settings)
 def test_a_prompt_that_is_computed_once_gives_the_same_gradient(make, settings):
     trainer, batch = make(plan=dict(tokens_per_gpu=1000), **settings), tiny.make_batch(tiny.LONG_PROMPTS)
     fed = sum(len(row.tokens) for _, row in compare.rows(trainer, batch))
-    bundle = compare.rows(trainer, batch)[0][1].bundles[0]
-    assert {type(length) for length in bundle} == {int}  # for CUDA calls
+    prefix_group = compare.rows(trainer, batch)[0][1].prefix_groups[0]
+    assert {type(length) for length in prefix_group.lengths} == {int}  # for CUDA calls
     assert fed == 40 + 29 + 65  # the prompts without their last tokens, and the responses
     assert max(compare.against_reference(trainer, batch)[0].values()) < 1e-5
 
@@ -224,23 +224,25 @@ def test_balance_places_every_sample_once_within_capacity():
         lengths = random.lognormal(3, 1.2, (random.integers(1, 12), 9)).astype(int) + 1
         samples = sum(tiny.make_batch([(2 * prompt, rest) for prompt, *rest in lengths]).groups, [])
         capacity, cp, replicas = (int(random.integers(*limits)) for limits in ((20, 600), (1, 4), (1, 6)))
-        rounds, repeats = balance(samples, capacity, cp, replicas, 1e-3)
+        rounds, shared_lengths = balance(samples, capacity, cp, replicas, 1e-3)
         rows = [row for side_by_side in rounds for row in side_by_side]
         assert all(len(side_by_side) == replicas for side_by_side in rounds)
         assert sorted(index for row in rows for index in row) == list(range(len(samples)))
         for row in filter(None, rows):
-            assert len(row) == 1 or sum(packed_length(samples[i], cp) - repeats[i] for i in row) <= capacity
-            assert not repeats[row[0]] and all(a // 8 == b // 8 for a, b in zip(row, row[1:]) if repeats[b])
-        sharing.append(repeats.any())
+            assert len(row) == 1 or sum(packed_length(samples[i], cp) - shared_lengths[i] for i in row) <= capacity
+            assert not shared_lengths[row[0]] and all(
+                a // 8 == b // 8 for a, b in zip(row, row[1:]) if shared_lengths[b]
+            )
+        sharing.append(shared_lengths.any())
     assert 50 < sum(sharing) < 150
 
 
 def test_balance_counts_attention_and_leaves_short_prompts_unshared():
     lengths = np.random.default_rng(0).lognormal(8, 0.8, 1024).astype(int).clip(101, 16384)
     samples = sum(tiny.make_batch([(101, group - 100) for group in lengths.reshape(-1, 16)]).groups, [])
-    rounds, repeats = balance(samples, 16384, 1, 6, 1 / 12288)
+    rounds, shared_lengths = balance(samples, 16384, 1, 6, 1 / 12288)
     costs = np.array([[(lengths[row] * (1 + lengths[row] / 12288)).sum() for row in rows] for rows in rounds])
-    assert not repeats.any()
+    assert not shared_lengths.any()
     assert costs.max(1).sum() / costs.mean(1).sum() < 1.03
 
 
@@ -254,7 +256,7 @@ def test_memory_is_flat_from_the_second_step(make, device, offload):
         peaks.append(peak.value)
         assert all(parameter.grad is None for parameter in trainer.policy.parameters())
     assert 0 < max(peaks[2:]) <= peaks[1]
-    state = [x for adam in trainer.optimizer.state.values() for x in (adam["exp_avg"], adam["exp_avg_sq"])]
+    state = [x for adam in trainer.optimizers[0].state.values() for x in (adam["exp_avg"], adam["exp_avg_sq"])]
     for tensor in [*state, *trainer.policy.parameters()]:
         assert tensor.dtype == torch.float32 and tensor.to_local().device.type == ("cpu" if offload else device.type)
 
@@ -286,6 +288,6 @@ def test_a_model_of_several_files_is_read_and_written(make, models, tmp_path, mo
     shutil.copytree(models / kind, tmp_path / "in", ignore=shutil.ignore_patterns("*.safetensors"))
     original.save_pretrained(tmp_path / "in", max_shard_size=100_000)
     monkeypatch.setattr(export, "FILE_BYTES", 100_000)
-    export.export_policy(make(tmp_path / "in"), tmp_path / "out", 1, read_small_files(str(tmp_path / "in")))
+    export.export_policy(make(tmp_path / "in"), tmp_path / "out", 1, read_config_files(str(tmp_path / "in")))
     assert all(len(list((tmp_path / folder).glob("*.safetensors"))) > 3 for folder in ("in", "out"))
     torch.testing.assert_close(tiny.load_model(tmp_path / "out").state_dict(), original.state_dict(), rtol=0, atol=0)

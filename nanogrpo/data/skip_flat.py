@@ -26,12 +26,12 @@ class FlatPrompts:
         self.pauses: Counter[str] = Counter()  # the turns that it has yet to sit out
         self.rewards: dict[str, Rewards] = {}  # of its last flat group
         self.skipped: list[tuple[int, Prompt]] = []  # with their positions, for the metrics
-        self.news: list[Event] = []  # not yet in the file
+        self.events: list[Event] = []  # not yet in the file
         if self.path.exists():
             for event in map(json.loads, self.path.read_text().split("\n")[:-1]):
                 if event["position"] < cursor:
                     self.note(**event)
-            write_atomically(self.path, _as_lines(self.take_news()).encode())
+            write_atomically(self.path, _as_lines(self.take_events()).encode())
 
     def prompt_at(self, position: int) -> Prompt | None:
         prompt = self.stream(position)
@@ -51,9 +51,9 @@ class FlatPrompts:
             self.note(group.position, group.prompt.id, "varied")
 
     def note(self, position: int, prompt: str, outcome: str, rewards: Rewards | None = None) -> None:
-        self.news.append({"position": position, "prompt": prompt, "outcome": outcome})
+        self.events.append({"position": position, "prompt": prompt, "outcome": outcome})
         if rewards:
-            self.news[-1]["rewards"] = self.rewards[prompt] = rewards
+            self.events[-1]["rewards"] = self.rewards[prompt] = rewards
         if outcome == "flat":
             self.pauses[prompt] = min(2 ** self.streaks[prompt], LONGEST_PAUSE)
             self.streaks[prompt] += 1
@@ -62,9 +62,9 @@ class FlatPrompts:
         else:
             del self.streaks[prompt], self.pauses[prompt]
 
-    def take_news(self) -> list[Event]:
-        news, self.news = self.news, []
-        return news
+    def take_events(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
 
     def store(self, events: list[Event]) -> None:
         with self.path.open("a") as file:

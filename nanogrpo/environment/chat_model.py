@@ -1,7 +1,7 @@
 """The model as an episode sees it: messages in, a message out. Underneath, it keeps the exact tokens.
 
-A conversation that only grows is one sequence. What the model drew stays as it is, and only the text between two turns
-is tokenized. Any other conversation begins another sequence.
+A conversation that only grows is one sequence. What the model sampled stays as it is, and only the text between two
+turns is tokenized. Any other conversation begins another sequence.
 """
 
 import copy

@@ -157,7 +157,7 @@ class Dialect:
     def _history(self, transcript: Messages) -> Iterator[dict[str, Any]]:
         """For the template: each call with an id, which its result names, and a stand-in for a malformed one.
 
-        The model's prose stays where it was drawn, so it is left out. Gemma's template would repeat it after a result.
+        The model's prose is left out, since its tokens exist already. Gemma's template would repeat it after a result.
         """
         turns = [index for index, message in enumerate(transcript) if message["role"] == "assistant"]
         count = 0

@@ -38,7 +38,7 @@ class Attempt:
 
     prompt: Prompt
     response: str  # all that the model wrote, with --prefill and the opening of its thinking
-    tokens: TokenIds  # that the model drew
+    tokens: TokenIds  # that the model sampled
     length: int  # of its longest sequence's response, with replies
     finished: bool
     max_new_tokens: int
@@ -141,7 +141,7 @@ class RewardCall:
         lengths = np.array([turn.length for turn in attempt.turns])
         numbers = [float(one) if hasattr(one, "__float__") and not isinstance(one, str) else math.nan for one in values]
         if len(numbers) not in (len(lengths), lengths.sum()):
-            wanted = f"one for each of {len(lengths)} turns, or for each of {lengths.sum()} drawn tokens"
+            wanted = f"one for each of {len(lengths)} turns, or for each of {lengths.sum()} sampled tokens"
             part.error = f"{self.reward.name} returned {len(numbers)} numbers, and not {wanted}"
         elif not all(abs(number) <= np.finfo(np.float32).max for number in numbers):
             part.error = f"{self.reward.name} returned {self.shown(values)}, which are not all finite numbers"

@@ -26,7 +26,7 @@ LEAST_UPDATE = 2e-8
 class MeanReward(NamedTuple):
     reward: float
     variance: float  # of that mean
-    step: int  # whose weights drew its first group
+    step: int  # whose weights sampled its first group
 
 
 class Diagnosis:
@@ -37,7 +37,7 @@ class Diagnosis:
         self.limit = max(100, 10 * config.prompts_per_step)
         self.early: list[tuple[int, Group | float]] = []  # a heap of those that were scored ahead of their turn
         self.dropped_in_a_row = 0
-        self.recent: deque[tuple[str, float]] = deque(maxlen=self.limit)  # each group's kind and cut-off share
+        self.recent: deque[tuple[str, float]] = deque(maxlen=self.limit)  # each group's kind and truncated share
         self.first_kinds: list[str] = []
         self.last_dropped: Group | None = None
         self.parts: dict[str, set[float]] = {}  # up to two values of each reward that is one of several
@@ -125,14 +125,14 @@ class Diagnosis:
         if len(self.recent) < WINDOW_GROUPS:
             return None
         kind, share = self.shares()[0]
-        cut_off = fmean(share for _, share in self.recent)
+        truncated = fmean(share for _, share in self.recent)
         if share < MOSTLY or kind not in ("all right", "all wrong"):
             return None
         found = f"{share:.0%} of the last {len(self.recent)} groups were {kind}"
         if kind == "all right":
             return f"{found}. Read responses.txt, and if they are, bring harder prompts."
-        if cut_off > 0.5:
-            return f"{found}, and {cut_off:.0%} of their answers were truncated. Raise --max-new-tokens."
+        if truncated > 0.5:
+            return f"{found}, and {truncated:.0%} of their answers were truncated. Raise --max-new-tokens."
         if self._has_become_all_wrong():
             return None  # that is a collapse
         return f"{found}. The prompts are too hard, or the reward cannot read the answers: see responses.txt."

@@ -122,7 +122,7 @@ class Guards:
         if not gap <= GAP_LIMIT_NATS and knows_sampler:
             finding = f"at step {step} the trainer's and the sampler's log-probs differ by {gap:.2f} nats on average"
             if self.steps == 1 and self.config.replay:
-                raise UserError(f"{finding}. Replay the file with the --model that drew its first step.")
+                raise UserError(f"{finding}. Replay the file with the --model that sampled its first step.")
             if self.steps == 1:
                 raise UserError(
                     f"{finding}, though they hold the same weights. They agreed on a few short samples at a "

@@ -79,7 +79,7 @@ class Sampled(Means):
     def add_progress(self, report: Progress, kv_tokens: int, cached: Callable[[int], float]) -> None:
         self.tokens += report.tokens
         self.decode_steps += report.decode_steps
-        self.recomputed += sum(len(sample) for sample in report.handed_back if len(sample.response_tokens))
+        self.recomputed += sum(len(sample) for sample in report.partial_rollouts if len(sample.response_tokens))
         if report.contexts:
             self.add("kv_cache_use", [min(1, sum(map(cached, report.contexts.values())) / kv_tokens)])
 

@@ -219,9 +219,9 @@ class Monitor:
         if self.config.is_sft:
             line = {name: value for name, value in line.items() if name not in OF_SAMPLING}
         if self.flat_prompts:
-            news = self.flat_prompts.take_news()
-            self.record(self.flat_prompts.store, news)
-            line["skipped_prompts"] = sum(event["outcome"] == "skipped" for event in news)
+            events = self.flat_prompts.take_events()
+            self.record(self.flat_prompts.store, events)
+            line["skipped_prompts"] = sum(event["outcome"] == "skipped" for event in events)
         self.step = step
         self.pending = line
         self.recent_lines.append(line)
@@ -365,7 +365,7 @@ def _slowest_tool(lines: list[dict[str, Any]]) -> str:
 
 
 def _summarize(line: dict[str, Any]) -> str:
-    """A step's metrics on one line. The first reward, length and cut-off share are of dropped groups too."""
+    """A step's metrics on one line. The first reward, length and truncated share are of dropped groups too."""
     parts = {name.removeprefix("reward/"): value for name, value in line.items() if name.startswith("reward/")}
     if "reward" in line:
         shown = {**(parts if len(parts) > 1 else {}), "batch": line["reward"]}
@@ -376,7 +376,7 @@ def _summarize(line: dict[str, Any]) -> str:
     formats = {
         "sampled_response_length": "length {:.0f}",
         "sampled_length_with_replies": "with replies {:.0f}",
-        "sampled_cut_off_share": "cut off {:.0%}",
+        "sampled_cut_off_share": "truncated {:.0%}",
         "budget_reached_share": "at budget {:.0%}",
         "dropped_group_share": "dropped {:.0%}",
         "turns": "turns {:.1f}",
@@ -407,7 +407,7 @@ def _describe(evaluated: metrics.Evaluated) -> str:
         if len(parts) > 1:
             words[0] += f" ({', '.join(parts)})"
         words.append(f"response length {values['response_length']:.0f}")
-        words.append(f"cut off {values['cut_off_share']:.0%}")
+        words.append(f"truncated {values['cut_off_share']:.0%}")
         words += [f"{count} prompts left out and counted as misses"] if (count := evaluated.unsampled.get(name)) else []
         words += [f"tool calls {values['tool_calls']:.2f}"] if "tool_calls" in values else []
         words += [f"error share {values['error_share']:.3f}"] if values["error_share"] else []

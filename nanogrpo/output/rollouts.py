@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
 from nanogrpo.errors import UserError, printable
-from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Group, Prompt, Sample, Score
+from nanogrpo.sample import ROUTES, TOP_K_IDS, Decoding, Group, Prompt, Sample, Score
 
 ARRAYS = ("prompt_tokens", "response_tokens", "logprobs")
 LINE_BYTES = 2**24
@@ -43,9 +43,9 @@ def append_text(path: Path, step: int, groups: list[Group]) -> None:
         prompt = next((one.prompt_text for one in said.values()), group.prompt.text)
         lines += [f"step {step}, prompt {group.prompt.id!r}: {group.outcome}", _quoted(prompt)]
         for id in [by_reward[-1], by_reward[0]][: len(set(group.rewards))] or by_reward[:1]:
-            cut_off = "" if group.samples[id].finished else ", cut off"
+            truncated = "" if group.samples[id].finished else ", truncated"
             text = said[id].text if id in said else group.responses.get(id, "")
-            lines += [f"  reward {group.scores[id].reward}{cut_off}:", _quoted(text)]
+            lines += [f"  reward {group.scores[id].reward}{truncated}:", _quoted(text)]
     with path.open("a", encoding="utf-8") as file:
         file.writelines(f"{printable(line)}\n" for line in lines)
 
@@ -79,6 +79,7 @@ def _records(step: int, group: Group) -> list[dict[str, Any]]:
                 **({"loss_mask": sample.loss_mask.astype(int).tolist()} if sample.inserted else {}),
                 **({"episode": id} if transcript or episode.earlier else {}),
                 **({"reward_parts": score.parts} if score.parts else {}),
+                **({"columns": sample.columns} if sample.columns else {}),
                 **({"reward_logs": logs} if (logs := score.metrics | score.extra) else {}),
             }
             if transcript and transcript.conversations:
@@ -102,7 +103,7 @@ def _runs_of_zeros(mask: list[int], length: int) -> tuple[tuple[int, int], ...]:
 
 def _check_like_the_others(sample: Sample, shapes: dict[str, Any]) -> None:
     """A sample that lacks an array gets zeros, which for an engine's arrays would be wrong."""
-    own = {KEPT_TOKENS: None, ROUTES: None} | {name: array.shape[1:] for name, array in sample.per_token.items()}
+    own = {TOP_K_IDS: None, ROUTES: None} | {name: array.shape[1:] for name, array in sample.per_token.items()}
     for name, shape in own.items():
         if shapes.setdefault(name, shape) != shape:
             raise ValueError(f"per_token's {name!r} differs in shape from that of its step's other samples")
@@ -181,10 +182,11 @@ class RolloutFile:
         sample.finished = bool(record.get("finished", True))
         sample.reward = reward
         sample.reward_parts = {name: float(value) for name, value in dict(record.get("reward_parts", {})).items()}
+        sample.columns = {name: float(value) for name, value in dict(record.get("columns", {})).items()}
         for name, rows in dict(record.get("per_token", {})).items():
             array = np.array(rows)
             if array.shape[:1] != (sample.drawn_length,):
-                raise ValueError(f"per_token's {name!r} must have a row for each token that the model drew")
+                raise ValueError(f"per_token's {name!r} must have a row for each token that the model sampled")
             sample.per_token[name] = self.typed(name, array)
         if self.temperature is not None and (sampling := record.get("sampling")):
             sample.decoding = Decoding(len(response), **sampling, for_training=True)
@@ -200,14 +202,14 @@ class RolloutFile:
             raise UserError(
                 f"{self.path} was sampled at another temperature. Pass --temperature {decoding.temperature}."
             )
-        if (decoding.top_p < 1 or decoding.top_k) and KEPT_TOKENS not in sample.per_token:
+        if (decoding.top_p < 1 or decoding.top_k) and TOP_K_IDS not in sample.per_token:
             raise UserError(
                 f"{self.path} was sampled with top-p or top-k, but does not say which tokens were kept. "
                 "Sample it with rollout.py's --top-p and --top-k, and not with the flags of an evaluation."
             )
 
     def typed(self, name: str, array: NDArray) -> NDArray:
-        if name == KEPT_TOKENS:
+        if name == TOP_K_IDS:
             if array.ndim != 2 or array.dtype.kind != "i" or not -1 <= array.min() <= array.max() < self.vocab_size:
                 raise ValueError(f"{name!r} must have lists of ids from -1 to {self.vocab_size - 1}")
             return array.astype(np.int32)

@@ -71,8 +71,8 @@ class Memory:
         if plan.engine == "vllm":
             engine = self.engine(plan, plan.lender_kv_tokens)
             # Asleep on a GPU, vLLM keeps only its CUDA graphs. On a CPU it frees nothing.
-            kept = ["CUDA graphs"] if self.hardware.is_gpu else ["engine weights", "KV cache"]
-            parts |= {name: engine[name] for name in kept}
+            retained = ["CUDA graphs"] if self.hardware.is_gpu else ["engine weights", "KV cache"]
+            parts |= {name: engine[name] for name in retained}
         return parts | self.staging(plan)
 
     def lending(self, plan: Plan) -> Parts:
@@ -154,15 +154,15 @@ class Memory:
             gathered = item * (shape.root + max(layer, experts))
             at_work = item * max(layer, experts)
 
-        kept = {kind: sum(self.kept_per_token(plan, *kind, imbalance)) for kind in set(shape.kinds)}
+        retained = {kind: sum(self.activation_bytes(plan, *kind, imbalance)) for kind in set(shape.kinds)}
         hidden = item * shape.hidden / plan.tp
         held = [
-            self.kept_for_recomputation(plan, *kind, imbalance) if index < plan.recompute_layers else kept[kind]
+            self.checkpointed_bytes(plan, *kind, imbalance) if index < plan.recompute_layers else retained[kind]
             for index, kind in enumerate(shape.kinds)
         ]
         saved = sum(held)
         last_layer = held[-1]
-        working = max(kept[kind] + self.flowing_per_token(plan, *kind, imbalance) for kind in kept) - last_layer
+        working = max(retained[kind] + self.flowing_per_token(plan, *kind, imbalance) for kind in retained) - last_layer
         in_head = self.head_workspace(plan, tokens)
         # No flash kernel takes fp32 on a GPU, and the plain one holds three matrices of scores.
         is_quadratic = (self.hardware.is_gpu and plan.dtype == "float32") or "attention" in plan.plain_kernels
@@ -216,7 +216,7 @@ class Memory:
             logits = 2 * 4 * min(HEAD_CHUNK_TOKENS, tokens) * shape.vocab
         return item * weight + logits + 4 * tokens * shape.hidden / plan.tp
 
-    def kept_for_recomputation(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> float:
+    def checkpointed_bytes(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> float:
         """Bytes for each token that a recomputed layer holds until its backward."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
@@ -230,7 +230,7 @@ class Memory:
             size += shape.top_k * imbalance * item * shape.hidden
         return size / plan.tp
 
-    def kept_per_token(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> tuple[float, float]:
+    def activation_bytes(self, plan: Plan, sparse: bool, linear: bool, imbalance: float) -> tuple[float, float]:
         """Bytes that a layer's attention and its MLP save for their backward."""
         shape = self.shape
         item = ITEM_BYTES[plan.dtype]
@@ -279,7 +279,7 @@ class Memory:
         width = heads * shape.head_dim / plan.tp
         if linear:  # the state at each chunk of 64 and its gradient, and those of fla's factors
             width = (2 * shape.linear_heads[2] / 64 + 10) * shape.linear_widths[1]
-        attention = item * width - self.kept_per_token(plan, sparse, linear, imbalance)[1]
+        attention = item * width - self.activation_bytes(plan, sparse, linear, imbalance)[1]
         return item * shape.hidden / plan.tp + max(item * mlp, attention)
 
     def engine(self, plan: Plan, kv_tokens: int) -> Parts:

@@ -52,7 +52,7 @@ REPLACEMENT_DELAY = 1.8  # a group that replaces a dropped one starts late; fitt
 # The host's time, as measured without a GPU: see bench/gpu_host.py. A GPU waits if the host is slower.
 HOST_DECODE_SECONDS = 0.0025
 HOST_SECONDS_PER_SAMPLE = 29e-6  # in a decode step
-HOST_SECONDS_FOR_KEPT_TOKENS = 8e-6  # likewise
+HOST_SECONDS_FOR_TOP_K = 8e-6  # likewise
 HOST_SECONDS_FOR_ROUTES = 18e-6
 HOST_SECONDS_PER_LAYER = 0.012  # in a micro-batch
 HOST_SECONDS_PER_SPARSE_LAYER = 0.037
@@ -80,7 +80,7 @@ class Costs:
         self.passes = config.passes * (POSITIVE_SHARE if skips_negatives else 1)  # over a batch's tokens
         self.old_forwards = (1 - 1 / config.minibatch_count) / config.passes  # for the old log-probs, in each pass
         self.host_per_sample = HOST_SECONDS_PER_SAMPLE + HOST_SECONDS_FOR_ROUTES * plan.replays_routes
-        self.host_per_sample += HOST_SECONDS_FOR_KEPT_TOKENS * bool(config.training_top_k)
+        self.host_per_sample += HOST_SECONDS_FOR_TOP_K * bool(config.training_top_k)
         self.parameters, self.active = count_parameters(architecture)
         self.kv_seconds = plan.kv_bytes / self.bandwidth * (2 / FP8_CACHE_GAIN if plan.kv_dtype else 1)  # a token's
         self.weight_bytes = engine_weight_bytes(self.shape, plan, experts=0)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from nanogrpo.kernels import Kernels
 from nanogrpo.policy.layers import fast_mlp, local
-from nanogrpo.policy.recompute import Kept
+from nanogrpo.policy.recompute import Activation, SavedActivations
 
 
 class Permutation:
@@ -98,19 +98,19 @@ class Routes(NamedTuple):
 
 
 class RouterReplay:
-    """Sends a row's drawn tokens to the experts that the engine chose. Its other tokens follow the router."""
+    """Sends a row's sampled tokens to the experts that the engine chose. Its other tokens follow the router."""
 
-    def __init__(self, picks: Tensor, routes: Tensor) -> None:
-        self.picks = picks
-        self.routes = routes.long().unbind(1)  # for each layer, [picks, top k]
+    def __init__(self, loss_positions: Tensor, routes: Tensor) -> None:
+        self.loss_positions = loss_positions
+        self.routes = routes.long().unbind(1)  # for each layer, [sampled tokens, top k]
         self.own: dict[int, Tensor] = {}  # likewise, the router's
 
     def overrule(self, layer: int, chosen: Tensor) -> Tensor:
-        self.own[layer] = chosen[self.picks]
-        return chosen.index_copy(0, self.picks, self.routes[layer])
+        self.own[layer] = chosen[self.loss_positions]
+        return chosen.index_copy(0, self.loss_positions, self.routes[layer])
 
     def mismatches(self) -> Tensor:
-        """For each sparse layer and drawn token, whether the router would have chosen another set of experts."""
+        """For each sparse layer and sampled token, whether the router would have chosen another set of experts."""
         own = torch.stack(list(self.own.values()))
         given = torch.stack([self.routes[layer] for layer in self.own])
         return (own.sort().values != given.sort().values).any(-1)
@@ -120,7 +120,9 @@ class MixtureOfExperts(nn.Module):
     gate: Any
     shared_expert_gate: nn.Linear
 
-    def __init__(self, block: Any, kernels: Kernels, group: dist.ProcessGroup, kept: Kept, layer: int) -> None:
+    def __init__(
+        self, block: Any, kernels: Kernels, group: dist.ProcessGroup, saved: SavedActivations, layer: int
+    ) -> None:
         super().__init__()
         self.layer = layer
         self.replay: RouterReplay | None = None  # of the last forward, and so of its recomputation
@@ -129,7 +131,7 @@ class MixtureOfExperts(nn.Module):
         self.experts = Experts(block.experts.gate_up_proj, block.experts.down_proj, kernels)
         self.shared_expert = fast_mlp(block.shared_expert, kernels) if hasattr(block, "shared_expert") else None
         self.group = group
-        self.kept = kept
+        self.saved = saved
         self.kernels = kernels
         self.chosen = torch.empty(0)  # [tokens, top k] of the last forward, for the load metric
 
@@ -148,11 +150,11 @@ class MixtureOfExperts(nn.Module):
         x = hidden.squeeze(0)  # [tokens, hidden]; under TP and CP these tokens are this rank's alone
         self.chosen, weights = self.route(x)
         shared = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid() if self.shared_expert else None
-        by_expert = self.kept.compute("routes", lambda: Permutation(self.chosen))
+        by_expert = self.saved.compute(Activation.ROUTES, lambda: Permutation(self.chosen))
         weights = by_expert.sort_values(weights)
         counts = self.count(torch.ones_like(x[:, 0], dtype=torch.bool))
         if self.group.size() == 1:
-            ends = self.kept.compute("ends", lambda: self.kernels.ends_of(counts))
+            ends = self.saved.compute(Activation.EXPERT_ENDS, lambda: self.kernels.ends_of(counts))
             out = self.experts(by_expert.sort(x), ends, weights)
         else:
             out = self.apply_remotely(by_expert.sort(x), counts, weights)
@@ -166,14 +168,14 @@ class MixtureOfExperts(nn.Module):
 
     def apply_remotely(self, x: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         """What `experts` does, for rows that are ordered by expert over all EP ranks."""
-        routes = self.kept.compute("remote routes", lambda: self.find_routes(counts))
+        routes = self.saved.compute(Activation.REMOTE_ROUTES, lambda: self.find_routes(counts))
 
         def dispatch(rows: Tensor) -> Tensor:
             arrived = all_to_all_single_autograd(rows, routes.received, routes.sent, self.group)
             return routes.by_local_expert.sort(arrived)
 
-        weights = self.kept.compute("dispatched weights", partial(dispatch, weights))
-        x = self.kept.compute("dispatched tokens", partial(dispatch, x))
+        weights = self.saved.compute(Activation.DISPATCHED_WEIGHTS, partial(dispatch, weights))
+        x = self.saved.compute(Activation.DISPATCHED_TOKENS, partial(dispatch, x))
         x = routes.by_local_expert.unsort(self.experts(x, routes.ends, weights))
         return all_to_all_single_autograd(x, routes.sent, routes.received, self.group)
 

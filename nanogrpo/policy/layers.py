@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from nanogrpo.families import REPLACED_ATTENTION
 from nanogrpo.kernels import Kernels, plain_rms_norm, plain_swiglu
-from nanogrpo.policy.recompute import Kept
+from nanogrpo.policy.recompute import SavedActivations
 from nanogrpo.ring_attention import Ring
 
 
@@ -57,7 +57,7 @@ def fast_norm(original: Any, kernels: Kernels) -> nn.Module:
 class Attention(nn.Module):
     """For families.REPLACED_ATTENTION. transformers' own has no place to put a fused RoPE."""
 
-    kept: Kept
+    saved: SavedActivations
     window: int | None
 
     def __init__(self, original: Any, kernels: Kernels) -> None:
@@ -80,14 +80,14 @@ class Attention(nn.Module):
         k = self.k_norm(self.k_proj(hidden_states).view(by_head))
         v = self.v_proj(hidden_states).view(by_head)
         q, k = self.kernels.rope(q, k, *position_embeddings)
-        out = ring.attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), self.scale, self.window, self.kept)
+        out = ring.attend(q.squeeze(0), k.squeeze(0), v.squeeze(0), self.scale, self.window, self.saved)
         return self.o_proj(out.flatten(1)[None]), None
 
 
-def fast_attention(original: Any, kernels: Kernels, kept: Kept, window: int | None) -> nn.Module:
+def fast_attention(original: Any, kernels: Kernels, saved: SavedActivations, window: int | None) -> nn.Module:
     """Ours, or else the family's own, which calls the ring through ring_attention.register."""
     module = Attention(original, kernels) if type(original).__name__ in REPLACED_ATTENTION else original
-    module.kept = kept
+    module.saved = saved
     module.window = window
     return module
 

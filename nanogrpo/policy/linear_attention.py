@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 from nanogrpo.ring_attention import Ring
+from nanogrpo.sample import PrefixGroup
 
 
 class Sequences(NamedTuple):
@@ -106,7 +107,7 @@ class Order:
     """The tokens of all CP ranks, as whole samples. A shared prompt is repeated before each sample that follows it."""
 
     def __init__(self, ring: Ring, device: torch.device) -> None:
-        samples = list(_places(ring.bundles, ring.size))
+        samples = list(_places(ring.prefix_groups, ring.size))
         places = np.concatenate(samples)
         self.samples = Sequences.of([len(sample) for sample in samples], device)
         self.is_as_packed = ring.size == 1 and not ring.sharing
@@ -120,13 +121,13 @@ class Order:
         return rows if self.is_as_packed else rows.index_select(0, self.first_copies)
 
 
-def _places(bundles: list[list[int]], ranks: int) -> Iterator[np.ndarray]:
+def _places(prefix_groups: list[PrefixGroup], ranks: int) -> Iterator[np.ndarray]:
     """For each sample. Of every piece, the ranks hold the early chunks in their order and the late ones in reverse."""
-    by_rank = np.arange(ranks * sum(map(sum, bundles))).reshape(ranks, -1)
+    by_rank = np.arange(ranks * sum(sum(one.lengths) for one in prefix_groups)).reshape(ranks, -1)
     start = 0
-    for bundle in bundles:
+    for prefix_group in prefix_groups:
         pieces = []
-        for length in bundle:
+        for length in prefix_group.lengths:
             middle, end = start + length // 2, start + length
             pieces.append(np.append(by_rank[:, start:middle], by_rank[::-1, middle:end]))
             start = end

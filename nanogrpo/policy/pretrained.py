@@ -30,7 +30,7 @@ from nanogrpo.families import (
     unsupported_options,
 )
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+CONFIG_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # Only these are passed on with a trained model. A local folder may also hold its owner's notes and keys.
 MODELS_OWN_FILES = """
     config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
@@ -134,7 +134,7 @@ def read_architecture(config: Config) -> PreTrainedConfig:
 
 def weight_files(model: str) -> list[Path]:
     """Chosen as transformers chooses: a file that config.json names, then a single file, then an index."""
-    folder = model_folder(model, SMALL_FILES)
+    folder = model_folder(model, CONFIG_FILES)
     if is_checkpoint(folder):
         names = [name for name in _read_json(folder / "checkpoint.json")["checksums"] if name.endswith(".safetensors")]
     else:
@@ -247,9 +247,9 @@ def check_weights(model: str, architecture: PreTrainedConfig) -> None:
             )
 
 
-def read_small_files(model: str) -> dict[str, bytes]:
+def read_config_files(model: str) -> dict[str, bytes]:
     """Config and tokenizer, byte for byte: saving them anew would rename keys that older readers need."""
-    folder = model_folder(model, SMALL_FILES)
+    folder = model_folder(model, CONFIG_FILES)
     files = {path.name: path.read_bytes() for pattern in MODELS_OWN_FILES for path in folder.glob(pattern)}
     for name in {"config.json", "tokenizer_config.json"} & set(files):
         for module in re.findall(r'"(\w+)\.\w+"', json.dumps(json.loads(files[name]).get("auto_map"))):
@@ -258,13 +258,13 @@ def read_small_files(model: str) -> dict[str, bytes]:
     return files
 
 
-def has_vision(small_files: dict[str, bytes]) -> bool:
-    return json.loads(small_files["config.json"])["model_type"] in WITH_VISION
+def has_vision(config_files: dict[str, bytes]) -> bool:
+    return json.loads(config_files["config.json"])["model_type"] in WITH_VISION
 
 
-def small_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
+def config_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]:
     """With these, a saved model is prompted and stops as it did in training."""
-    files = read_small_files(config.model)
+    files = read_config_files(config.model)
     stored = StoredWeights(weight_files(config.model))
     if has_vision(files) and UNTRAINED_FILE not in files:
         untrained = [name for name in stored.pieces if name.startswith(UNTRAINED_PARTS)]
@@ -315,7 +315,7 @@ def load_tokenizer(config: Config) -> Any:
 
 
 def _stored_tokenizer(config: Config) -> Any:
-    folder = model_folder(config.model, SMALL_FILES)
+    folder = model_folder(config.model, CONFIG_FILES)
     try:
         # Beside a tekken.json, transformers would take mistral-common's tokenizer, which has no chat template.
         tokenizer = AutoTokenizer.from_pretrained(
@@ -355,7 +355,7 @@ def _survives_round_trip(tokenizer: Any) -> bool:
 def eos_ids(model: str, tokenizer: Any) -> list[int]:
     """Every id that ends an answer. Tokenizer, config and generation config often name different ones."""
     ids = {tokenizer.eos_token_id}
-    folder = model_folder(model, SMALL_FILES)
+    folder = model_folder(model, CONFIG_FILES)
     for path in (folder / "config.json", folder / "generation_config.json"):
         settings = json.loads(path.read_bytes()) if path.exists() else {}
         for named in settings.get("eos_token_id"), (settings.get("text_config") or {}).get("eos_token_id"):

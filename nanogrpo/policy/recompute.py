@@ -1,6 +1,7 @@
-"""Activation recomputation that can keep the results which are costly to repeat, such as attention's output."""
+"""Gradient checkpointing that can save the results which are costly to recompute, such as attention's output."""
 
 from collections.abc import Callable, Collection
+from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,17 +12,29 @@ from torch.utils.checkpoint import checkpoint
 Result = TypeVar("Result")
 
 
-class Kept:
-    """What one layer's forward leaves for its recomputation. Outside `recomputed` it keeps nothing.
+class Activation(Enum):
+    """The results that a recomputed layer may save."""
+
+    ATTENTION = auto()
+    DISPATCHED_TOKENS = auto()
+    # These take a few bytes a token, and are always saved.
+    ROUTES = auto()
+    EXPERT_ENDS = auto()
+    REMOTE_ROUTES = auto()
+    DISPATCHED_WEIGHTS = auto()
+
+
+class SavedActivations:
+    """What one layer's forward leaves for its recomputation. Outside `recomputed` it saves nothing.
 
     torch's selective checkpointing does the same through a dispatch mode, which slows down every operation's launch.
     """
 
-    def __init__(self, names: Collection[str] = ()) -> None:
+    def __init__(self, names: Collection[Activation] = ()) -> None:
         self.names = names
-        self.results: dict[str, Any] | None = None
+        self.results: dict[Activation, Any] | None = None
 
-    def compute(self, name: str, function: Callable[[], Result]) -> Result:
+    def compute(self, name: Activation, function: Callable[[], Result]) -> Result:
         """`function` must save no tensor for a backward, since a recomputation may skip it."""
         if self.results is None or name not in self.names:
             return function()
@@ -32,18 +45,18 @@ class Kept:
         return result
 
 
-def recomputed(forward: Callable[..., Tensor], kept: Kept) -> Callable[..., Tensor]:
-    """A layer's forward that saves only its input and what `kept` names, and runs again in the backward."""
+def recomputed(forward: Callable[..., Tensor], saved: SavedActivations) -> Callable[..., Tensor]:
+    """A layer's forward that saves only its input and what `saved` names, and runs again in the backward."""
 
-    def run(results: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        kept.results = results
+    def run(results: dict[Activation, Any], *args: Any, **kwargs: Any) -> Tensor:
+        saved.results = results
         try:
             return forward(*args, **kwargs)
         finally:
-            kept.results = None
+            saved.results = None
 
     def checkpointed(*args: Any, **kwargs: Any) -> Tensor:
-        results: dict[str, Any] = {}  # the forward fills it, and the recomputation empties it
+        results: dict[Activation, Any] = {}  # the forward fills it, and the recomputation empties it
         return checkpoint(partial(run, results), *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     return checkpointed

@@ -8,24 +8,24 @@ from nanogrpo.layout import FUSED_HEAD_CHUNK_TOKENS, HEAD_CHUNK_TOKENS
 
 
 def truncated_head(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, kept: Tensor
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, top_k: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As Kernels.head. `kept` is [tokens, top k], filled up with -1. After a tie it may lack the target."""
-    others = kept.long().masked_fill(kept == targets[:, None], -1)
+    """As Kernels.head. `top_k` is [tokens, top k], filled up with -1. After a tie it may lack the target."""
+    others = top_k.long().masked_fill(top_k == targets[:, None], -1)
     softmax = TruncatedSoftmax(FUSED_HEAD_CHUNK_TOKENS if hidden.is_cuda else HEAD_CHUNK_TOKENS)
     return ChunkedHead.apply(hidden, weight, torch.cat([targets[:, None], others], dim=1), temperature, softmax)
 
 
 class TruncatedSoftmax:
-    """A head.Softmax whose targets are [tokens, 1 + top k]: the token drawn, and then the others that were kept."""
+    """A head.Softmax whose targets are [tokens, 1 + top k]: the token sampled, and then the others that were kept."""
 
     def __init__(self, chunk_tokens: int) -> None:
         self.chunk_tokens = chunk_tokens
 
     def forward(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        kept = (logits.gather(1, targets.clamp(min=0)) / temperature).masked_fill_(targets < 0, -torch.inf)
-        lse = kept.logsumexp(-1)
-        logprobs = kept - lse[:, None]
+        top_k = (logits.gather(1, targets.clamp(min=0)) / temperature).masked_fill_(targets < 0, -torch.inf)
+        lse = top_k.logsumexp(-1)
+        logprobs = top_k - lse[:, None]
         entropy = -(logprobs.exp() * logprobs.masked_fill(targets < 0, 0)).sum(-1)
         return torch.stack([logprobs[:, 0], entropy, lse])
 

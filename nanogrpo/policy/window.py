@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanogrpo.policy.flash import Block, BlockKernel, Gradients, Spans
-from nanogrpo.policy.recompute import Kept
+from nanogrpo.policy.recompute import Activation, SavedActivations
+from nanogrpo.sample import PrefixGroup
 
 CPU_QUERIES = 2048  # in a run; the CPU's kernel takes its window as a matrix of queries x keys
 
@@ -25,13 +26,15 @@ class WindowCall(NamedTuple):
     keys: Spans
 
 
-def runs(bundles: list[list[int]], window: int, rank: int, ranks: int, most: int) -> Iterator[tuple[int, np.ndarray]]:
+def runs(
+    prefix_groups: list[PrefixGroup], window: int, rank: int, ranks: int, most: int
+) -> Iterator[tuple[int, np.ndarray]]:
     """This rank's queries in their order, at most `most` at a time, with the places of the keys that they see."""
-    everyones = np.arange(ranks * sum(map(sum, bundles))).reshape(ranks, -1)
+    everyones = np.arange(ranks * sum(sum(one.lengths) for one in prefix_groups)).reshape(ranks, -1)
     start = 0
-    for bundle in bundles:
+    for prefix_group in prefix_groups:
         prompt = everyones[0, :0]
-        for index, length in enumerate(bundle):
+        for index, length in enumerate(prefix_group.lengths):
             piece = everyones[:, start : start + length]
             start += length
             # In the sample's order: every rank's early chunk, and then the late ones back again.
@@ -50,17 +53,22 @@ class Window:
     """What attention with one size of window needs to know of a row."""
 
     def __init__(
-        self, size: int, bundles: list[list[int]], kernel: BlockKernel, group: dist.ProcessGroup, device: torch.device
+        self,
+        size: int,
+        prefix_groups: list[PrefixGroup],
+        kernel: BlockKernel,
+        group: dist.ProcessGroup,
+        device: torch.device,
     ) -> None:
         self.size = size
         self.kernel = kernel
         self.group = group
-        tokens = sum(map(sum, bundles))
+        tokens = sum(sum(one.lengths) for one in prefix_groups)
         # Each run has its own copy of the keys before it, so many short ones are spread over several calls.
         by_call: list[list[tuple[int, np.ndarray]]] = [[]]
         copied = 0
         for count, keys in runs(
-            bundles, size, group.rank(), group.size(), CPU_QUERIES if device.type == "cpu" else tokens
+            prefix_groups, size, group.rank(), group.size(), CPU_QUERIES if device.type == "cpu" else tokens
         ):
             if copied + len(keys) > tokens + 2 * size:
                 by_call.append([])
@@ -119,8 +127,10 @@ class Window:
 
 class WindowAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, kept: Kept) -> Tensor:
-        out, lse = kept.compute("attention", lambda: window.forward(q, k, v, scale))
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, saved: SavedActivations
+    ) -> Tensor:
+        out, lse = saved.compute(Activation.ATTENTION, lambda: window.forward(q, k, v, scale))
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.window = window
         ctx.scale = scale

@@ -81,7 +81,7 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
     [replica] = split(Batch(1, 1, [samples]), trainer.config, plan, architecture)
     [micro] = replica.micro_batches
     row = trainer.pack(micro)
-    logprobs, _ = trainer.policy(row, 1.0)
+    logprobs = trainer.policy(row, 1.0).logprobs
     (logprobs.sum() / len(expected)).backward()
     [got] = trainer.whole_samples([logprobs], row, micro)
     trainer.policy.drop_gathered_weights()

@@ -1,7 +1,7 @@
 """Every engine is compared with the trainer: on the weights that a start begins with, and after its first step.
 
 The gap of a batch cannot do that. An engine with wrong weights writes nonsense, which scores 0, so its groups are
-dropped before any trainer sees them. Here each engine draws a few short samples that are neither scored nor learned
+dropped before any trainer sees them. Here each engine samples a few short samples that are neither scored nor learned
 from, and the trainers compute their log-probs.
 
 The scheduler is not asked for decisions meanwhile. The check ends with the lenders asleep, as it found them.

@@ -32,7 +32,7 @@ from nanogrpo.planning.planner import make_plan, plan_again
 from nanogrpo.planning.timing import with_measurements
 from nanogrpo.policy.pretrained import COMMITS, STAND_INS, read_architecture, weight_files
 from nanogrpo.policy.teacher import read_teacher
-from nanogrpo.queues import Address, Done, Exit, Failed, Link, Note, Signalled, Training
+from nanogrpo.queues import Address, Done, Exit, Failed, Note, QueueClient, Signalled, Training
 from nanogrpo.recipes import TINY_MODEL
 from nanogrpo.redaction import hide_options
 from nanogrpo.runtime import compilers
@@ -51,7 +51,7 @@ class Job:
     plan: Plan
     architecture: PreTrainedConfig
     ranks: Ranks
-    link: Link
+    link: QueueClient
     eos_ids: list[int]
     out: Path
     first_step: int  # the weights' version at the start: 0, or that of the checkpoint to resume from
@@ -69,20 +69,20 @@ class Job:
         self.link.raise_if_failed()  # then there is no coordinator to ask
         self.link.send(Signalled(number))
 
-    def tell(self, message: Any) -> None:
+    def send(self, message: Any) -> None:
         """To the coordinator, from rank 0 on behalf of all trainers."""
         if self.ranks.rank == 0:
             self.link.send(message)
 
     def say(self, text: str) -> None:
         """All trainers call it. It is printed once, and again for each rank whose text differs."""
-        self.tell(Note(text))
+        self.send(Note(text))
         if text != share(text, self.ranks.trainers_host):
             self.link.send(Note(textwrap.indent(text, f"rank {self.ranks.rank}: ")))
 
     def keep_going(self, done: int, total: int) -> bool:
         """Trainers ask between micro-batches, and all get the same answer. After a signal it is no."""
-        self.tell(Training(done, total))
+        self.send(Training(done, total))
         self.link.enter("training")
         stopping = torch.tensor(int(self.link.stopping))
         dist.all_reduce(stopping, group=self.ranks.trainers_host)
@@ -182,7 +182,7 @@ def _pin_model(config: Config, stored: dict[str, Any]) -> None:
 
 def _connect(
     config: Config, plan: Plan, architecture: PreTrainedConfig, hardware: Hardware, owns_process: bool
-) -> tuple[Plan, torch.device, Link]:
+) -> tuple[Plan, torch.device, QueueClient]:
     """Join the job's other processes. Rank 0's plan holds for all."""
     if hardware.is_gpu:
         compilers.set_up_caches()
@@ -193,7 +193,7 @@ def _connect(
     device = join_world(patience=max(config.stall_timeout, LEAST_JOIN_SECONDS))
     plan, address, commits = share((plan, address, dict(COMMITS)))
     COMMITS.update(commits)
-    return plan, device, Link(address, dist.get_rank(), config.stall_timeout, owns_process)
+    return plan, device, QueueClient(address, dist.get_rank(), config.stall_timeout, owns_process)
 
 
 def _work(
@@ -202,7 +202,7 @@ def _work(
     plan: Plan,
     architecture: PreTrainedConfig,
     ranks: Ranks,
-    link: Link,
+    link: QueueClient,
     cleanup: ExitStack,
 ) -> Exit:
     orders = link.receive_one()  # the data, the rewards and the folder are in order
@@ -253,7 +253,7 @@ def _appears(path: Path) -> bool:
     return path.exists()
 
 
-def _report(error: BaseException, link: Link | None) -> NoReturn:
+def _report(error: BaseException, link: QueueClient | None) -> NoReturn:
     rank = os.environ.get("RANK", "0")
     phase = link.current_phase if link else "starting"
     message = str(error)

@@ -38,11 +38,11 @@ from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained
 from nanogrpo.policy.teacher import check_teacher
 from nanogrpo.policy.thinking import ThinkingTokens
-from nanogrpo.queues import Exit, Post, Start
+from nanogrpo.queues import Exit, QueueServer, Start
 from nanogrpo.runtime.engine_check import EngineCheck
 from nanogrpo.runtime.supervised import ReplayScheduler, SupervisedScheduler
 from nanogrpo.runtime.supervisor import Supervisor
-from nanogrpo.sample import Prompt, Sample
+from nanogrpo.sample import Prompt, Sample, Score, Scored
 from nanogrpo.scheduler import Scheduler
 
 
@@ -53,7 +53,7 @@ def main(
         signal.signal(number, signal.SIG_IGN)
     if config.debug:  # for a breakpoint in loss.py; multiprocessing has closed it
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    post = Post(plan.gpus)
+    post = QueueServer(plan.gpus)
     pipe.send(post.serve(host))
     supervisor = Supervisor(post, config.stall_timeout)
     try:
@@ -148,9 +148,9 @@ class Startup:
         monitor.close(was_signalled=bool(coordinator.signal_number))
         return 128 + coordinator.signal_number if coordinator.signal_number else 0
 
-    def post(self, key: int, event: Any) -> None:
-        """From any thread of this process."""
-        self.supervisor.post.inbox.put((key, time.time(), event))
+    def post(self, id: int, event: Any) -> None:
+        """From any thread of this process, about the sample or the episode with that id."""
+        self.supervisor.post.inbox.put((0, time.time(), Scored(id, event) if isinstance(event, Score) else event))
 
     def text_of(self, sample: Sample) -> str:
         return text_of(self.tokenizer, sample.response_tokens, sample.finished, self.eos_ids, self.config.stop)

@@ -33,5 +33,7 @@ class SupervisedScheduler(Scheduler):
     def open_group(self, position: int | None, prompt: Prompt, ids: range, decoding: Decoding) -> Group:
         if position is None:
             return super().open_group(position, prompt, ids, decoding)
-        sample = replace(self.sample_of(prompt), id=position, version=self.version, per_token={})
+        sample = replace(
+            self.sample_of(prompt), id=position, version=self.version, per_token={}, columns=prompt.numbers
+        )
         return Group(position, prompt, {position: sample}, scores={position: Score(sample.reward)}, outcome="kept")

@@ -4,7 +4,7 @@ import time
 from typing import Any, NoReturn
 
 from nanogrpo.errors import leave, say_error
-from nanogrpo.queues import BEAT_SECONDS, Done, Exit, Failed, Heartbeat, Phase, Post, Pulse, drain
+from nanogrpo.queues import BEAT_SECONDS, CoordinatorHeartbeat, Done, Exit, Failed, Heartbeat, Phase, QueueServer, drain
 from nanogrpo.redaction import redact
 
 # These phases report no progress while they compile or write, so they get longer.
@@ -13,14 +13,14 @@ SLOW_SECONDS = 3600
 
 
 class Supervisor:
-    def __init__(self, post: Post, stall_timeout: float) -> None:
+    def __init__(self, post: QueueServer, stall_timeout: float) -> None:
         self.post = post
         self.stall_timeout = stall_timeout
         ranks = len(post.outboxes)
         self.phases = ["starting"] * ranks
         self.beats = [(time.monotonic(), Heartbeat(0, ""))] * ranks
         self.done: set[int] = set()
-        self.pulsed_at = 0.0
+        self.heartbeat_sent_at = 0.0
         self.stopping = False
 
     def all_done(self) -> bool:
@@ -35,11 +35,11 @@ class Supervisor:
 
     def stop(self) -> None:
         self.stopping = True
-        self.pulse()
+        self.send_heartbeat()
 
-    def pulse(self) -> None:
-        self.pulsed_at = time.monotonic()
-        self.send_all(Pulse(self.stopping))
+    def send_heartbeat(self) -> None:
+        self.heartbeat_sent_at = time.monotonic()
+        self.send_all(CoordinatorHeartbeat(self.stopping))
 
     def receive(self) -> list[tuple[int, float, Any]]:
         """What has arrived, as (rank, time, message). Waits a moment if nothing has."""
@@ -57,8 +57,8 @@ class Supervisor:
                     self.exit(Exit(1, error))
                 case Failed(error):
                     self.abort(error)
-        if time.monotonic() - self.pulsed_at >= BEAT_SECONDS:
-            self.pulse()
+        if time.monotonic() - self.heartbeat_sent_at >= BEAT_SECONDS:
+            self.send_heartbeat()
             self.find_stall()
         return arrived
 

@@ -222,7 +222,7 @@ def check(job, output, logs):
         print(f"{sum(map(len, calls.values()))} NCCL calls agree")
     for rank in range(job.ranks):
         faults += memory_faults(rank, events_of(logs, rank))
-    faults += re.findall(".*(?:gives way| INFO ).*", output)
+    faults += re.findall(".*(?:falls back| INFO ).*", output)
     in_home = (path for name in CACHES_IN_HOME for path in SCRATCH.glob(f"home/{name}"))
     faults += [f"kernels were cached in {path}, which machines may share" for path in in_home]
     if faults:
@@ -245,15 +245,15 @@ def check_full_size(output, logs):
     first, *_, second = (event["tensors"] for event in working if event["event"] == "step")
     if second > first:
         raise Failure(f"the second step leaves {second - first} bytes more in tensors")
-    if "gives way" in output:
-        raise Failure("a kernel gave way")
+    if "falls back" in output:
+        raise Failure("a kernel fell back")
 
 
 def check_readme(output, logs):
     tuned_path = "4 train and lend, 4 only generate", "engine: vllm", "FlashAttention4", "liger_rms_norm", "triton_head"
     expected = *tuned_path, "evaluation at step 0", "step 3/100"
     faults = [f"it never said {text!r}" for text in expected if text not in output]
-    faults += [*memory_faults(0, events_of(logs, 0)), *re.findall(".*gives way.*", output)]
+    faults += [*memory_faults(0, events_of(logs, 0)), *re.findall(".*falls back.*", output)]
     if faults:
         raise Failure("; ".join(faults))
 

@@ -18,7 +18,7 @@ import numpy as np
 from on_null_gpu import EOS, MEAN_ANSWER_TOKENS, around
 
 from nanogrpo.policy.pretrained import load_tokenizer
-from nanogrpo.queues import Done, Link
+from nanogrpo.queues import Done, QueueClient
 from nanogrpo.rewards import countdown_reward
 from nanogrpo.runtime import job
 from nanogrpo.sampler import Output, Sampler
@@ -61,7 +61,7 @@ class PeerEngine:
 
 
 def be_a_peer(config, plan, address, rank):
-    link = Link(address, rank, config.stall_timeout, owns_process=False)
+    link = QueueClient(address, rank, config.stall_timeout, owns_process=False)
     link.receive_one()
     alone = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     ranks = SimpleNamespace(rank=rank, trains=rank < plan.trainers, engine_host=alone)

@@ -22,7 +22,7 @@ def tried(folder, start, end):
             is_flat = position % 3 == 0 or (position % 3 == 2 and position // 3 < 5)
             flat.scored(Group(position, prompt, {}, scores={0: Score(1.0)}, outcome="flat" if is_flat else "kept"))
             positions.append(position)
-    flat.store(flat.take_news())
+    flat.store(flat.take_events())
     return positions
 
 

@@ -151,7 +151,7 @@ def part_of(name, transcript=None, row=None):
         ([1, 0.5, -2], [1, 1, 0.5, -2, -2, -2]),
         (torch.arange(6.0), [0, 1, 2, 3, 4, 5]),
         ({"score": np.array([True, False, True])}, [1, 1, 0, 1, 1, 1]),
-        ([1, 2], "2 numbers, and not one for each of 3 turns, or for each of 6 drawn tokens"),
+        ([1, 2], "2 numbers, and not one for each of 3 turns, or for each of 6 sampled tokens"),
         ([1, float("nan"), 2], "not all finite"),
         ([1, "2", None], "not all finite"),
     ],

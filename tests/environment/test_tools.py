@@ -448,11 +448,11 @@ def test_a_stop_string_is_found_across_tokens_and_hand_backs(tokenizer, stop):
     tokens = tokenizer.encode("Don't. Done.\nyes! Café! Done.\nyes! Café!")
     wanted = next(n for n in range(len(tokens)) if stop in decode(tokenizer, tokens[:n]))
     stops = StopStrings(["never", stop], tokenizer)
-    for handed_back in range(wanted):
-        sample = Sample(0, np.zeros(1), Decoding(99), np.array(tokens[:handed_back], np.int32))
-        rest = tokens[handed_back:]
+    for partial_rollouts in range(wanted):
+        sample = Sample(0, np.zeros(1), Decoding(99), np.array(tokens[:partial_rollouts], np.int32))
+        rest = tokens[partial_rollouts:]
         one_by_one = next(n for n in range(1, len(rest)) if stops.end(sample, rest[:n], new=1))
-        assert one_by_one == stops.end(sample, rest, new=len(rest)) == wanted - handed_back
+        assert one_by_one == stops.end(sample, rest, new=len(rest)) == wanted - partial_rollouts
     assert without_overhang(decode(tokenizer, tokens[:wanted]), [stop]).endswith(stop)
     after_a_tool = replace(sample, prompt_tokens=sample.tokens, response_tokens=sample.response_tokens[:0])
     assert stops.end(after_a_tool, rest[:1], new=1) is None or stop in decode(tokenizer, rest[:1])

@@ -155,6 +155,6 @@ def test_responses_stay_text(tmp_path):
     text = (tmp_path / "text").read_text()
     assert [line for line in text.splitlines() if not line.startswith("  | ")] == [
         *("step 3, prompt 'set:0': kept", "  reward 1:", "  reward 0:"),
-        *("step 3, prompt 'set:0': flat", "  reward 0, cut off:"),
+        *("step 3, prompt 'set:0': flat", "  reward 0, truncated:"),
     ]
     assert "  | response 1\n" in text and "\x1b" not in text

@@ -18,7 +18,7 @@ from nanogrpo.output import rollouts
 from nanogrpo.output.monitor import Monitor
 from nanogrpo.output.outdir import OutDir
 from nanogrpo.packing import split
-from nanogrpo.queues import Exit, Link, Post, in_pieces
+from nanogrpo.queues import Exit, QueueClient, QueueServer, in_pieces
 from nanogrpo.sample import Group, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
 
@@ -82,13 +82,13 @@ def test_each_replica_is_sent_its_own_samples_and_no_others():
 
 def test_a_trainer_has_its_first_micro_batch_before_the_rest_is_sent_and_hears_of_a_failure_meanwhile():
     [replica] = split(tiny.make_batch(), Config(), tiny.make_plan(tokens_per_gpu=1), tiny.make_model("qwen3").config)
-    post, pieces = Post(1), in_pieces(replica)
+    post, pieces = QueueServer(1), in_pieces(replica)
     for piece in pieces:
         post.outboxes[0].put(piece)
     for count in 2, 1, 1, 1, 1, 1, 1:  # the outline travels with the first
         assert len(post.get(0)) == count
 
-    link = Link(post.serve(None), 0, stall_timeout=60, owns_process=False)
+    link = QueueClient(post.serve(None), 0, stall_timeout=60, owns_process=False)
     for piece in [*pieces, *pieces[:2]]:  # a whole batch, and the start of the next
         post.outboxes[0].put(piece)
     lengths = [len(micro.samples[0]) for micro in link.receive_batch().micro_batches]

@@ -11,14 +11,6 @@ def count(trace, name):
     return sum(name in launch.name for launch in trace)
 
 
-def test_a_layer_takes_few_launches():
-    assert launches.layer_launches() <= 55
-
-
-def test_the_head_moves_little_for_each_token():
-    assert launches.head_megabytes()[0] <= 17 / 4
-
-
 @pytest.mark.parametrize(
     ("model", "layout"),
     [

@@ -35,7 +35,7 @@ def test_changing_one_sample_changes_no_other(models, world):
     @torch.no_grad()
     def logprobs():
         [(micro, row)] = compare.rows(trainer, batch)
-        assert any(micro.repeats)
+        assert any(micro.shared_lengths)
         return trainer.policy(row, 1.0)[0]
 
     before = logprobs()
@@ -59,7 +59,7 @@ def test_flas_kernels_give_transformers_gradients(tmp_path):
     assert max(found["errors"].values()) < 1e-5 and found["shares"], found
 
 
-def test_a_kernel_that_leaks_between_samples_gives_way(models, monkeypatch):
+def test_a_kernel_that_leaks_between_samples_falls_back(models, monkeypatch):
     def leaking(qkv, conv, decay, beta, heads, samples):
         return plain_delta_rule(qkv, conv, decay, beta, heads, Sequences.of([len(qkv)], qkv.device))
 
@@ -70,7 +70,7 @@ def test_a_kernel_that_leaks_between_samples_gives_way(models, monkeypatch):
     )
     model = read_architecture(Config(model=str(models / "qwen3.5"), max_new_tokens=100))
     chosen = kernels.choose_kernels(model, torch.device("cpu"), torch.float32)
-    assert chosen.delta_rule is plain_delta_rule and "leaking gives way" in chosen.describe()
+    assert chosen.delta_rule is plain_delta_rule and "leaking failed, so the run falls back" in chosen.describe()
 
 
 @pytest.mark.gpu

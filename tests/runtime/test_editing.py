@@ -27,7 +27,7 @@ def test_a_fork_sees_its_own_warnings_debugs_its_code_and_is_told_what_it_change
     flags = (*task(models), "--reward", f"{reward}:varied", "--max-new-tokens", 4, "--out", out, "--steps")
     first = run(script, *flags, 1)
     assert "warning" not in first
-    assert all(word in first for word in ("(batch ", "cut off", "entropy", "grad")), "the step's line"
+    assert all(word in first for word in ("(batch ", "truncated", "entropy", "grad")), "the step's line"
 
     with reward.open("a") as file:
         file.write("""

@@ -59,8 +59,8 @@ def test_the_whole_job_with_a_rollout_rank_offload_experts_and_a_resume(models, 
     )
     output = run(STAND_IN, "train.py", *flags, "--steps", 1, ranks=3)
     assert "3 x NVIDIA A100-SXM4-80GB in bfloat16" in output and "kernels: FlashAttention2" in output
-    notes = [line for line in output.splitlines() if "gives way" in line]
-    assert notes and all(NO_TRITON in note for note in notes), "a kernel gave way to a mistake"
+    notes = [line for line in output.splitlines() if "falls back" in line]
+    assert notes and all(NO_TRITON in note for note in notes), "a kernel fell back to a mistake"
 
     assert "resuming from step 1" in run(STAND_IN, "train.py", *flags, "--steps", 2, ranks=3)
     metrics = lines(tmp_path / "metrics.jsonl")

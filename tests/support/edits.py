@@ -122,7 +122,7 @@ def check(name, folder, plan, ranks):
     trainer = compare.trainer_for(folder, plan, ranks, **EDITS[name])
     with (
         pasted(source(name)),
-        patch.object(trainer.optimizer, "zero_grad"),
+        patch.object(trainer.policy, "zero_grad"),
     ):
         metrics = compare.step(trainer, batch)
     ours = dict(trainer.policy.named_parameters())

@@ -67,7 +67,7 @@ def gap(model, drawn, temperature=1.0):
 
 @torch.no_grad()
 def likelier(drawn):
-    """For each token drawn, how many were likelier, and their share of the probability."""
+    """For each token sampled, how many were likelier, and their share of the probability."""
     rows = torch.cat([tiny.distributions(a, prompt, tokens) for prompt, tokens, _ in drawn])
     above = rows > torch.cat([tiny.logprobs_of(a, prompt, tokens) for prompt, tokens, _ in drawn])[:, None]
     return above.sum(1).max().item(), (rows.exp() * above).sum(1).max().item()

@@ -13,7 +13,7 @@ from nanogrpo.config import Config
 from nanogrpo.layout import build_ranks
 from nanogrpo.planning.memory import kv_bytes_per_token
 from nanogrpo.policy.pretrained import read_architecture
-from nanogrpo.sample import KEPT_TOKENS, ROUTES, Decoding, Sample
+from nanogrpo.sample import ROUTES, TOP_K_IDS, Decoding, Sample
 from nanogrpo.vllm_engine import VllmEngine
 from nanogrpo.world import join_world
 
@@ -42,7 +42,7 @@ found = {"preempted": scheduler._preempt_request.call_count, "samples": []}
 for id, prompt in enumerate(prompts):
     tokens = [token for output in outputs[id] for token in output.tokens]
     logprobs = torch.tensor([value for output in outputs[id] for value in output.logprobs])
-    kept, routes = (np.concatenate([one.per_token[name] for one in outputs[id]]) for name in (KEPT_TOKENS, ROUTES))
+    kept, routes = (np.concatenate([one.per_token[name] for one in outputs[id]]) for name in (TOP_K_IDS, ROUTES))
     chosen.clear()
     likeliest, ids = tiny.distributions(model, prompt, tokens).detach().topk(5)
     wanted = likeliest.log_softmax(1)[ids == torch.tensor(tokens)[:, None]]

@@ -20,7 +20,7 @@ from nanogrpo.errors import fail, quiet_libraries
 from nanogrpo.export import export_policy
 from nanogrpo.layout import share
 from nanogrpo.policy.experts import MixtureOfExperts
-from nanogrpo.policy.pretrained import read_small_files, small_files_to_save
+from nanogrpo.policy.pretrained import config_files_to_save, read_config_files
 from nanogrpo.policy.weights import gather
 from nanogrpo.weight_sync import WeightSync
 from nanogrpo.world import join_world
@@ -107,7 +107,9 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     result["default"], stats = compare.against_reference(trainer, tiny.make_batch())
     result["stats"] = stats
     batch, sharing = tiny.make_batch(tiny.LONG_PROMPTS), compare.trainer_for(models / kind, plan, ranks)
-    result["shares"] = any(bundle[0] for _, row in compare.rows(sharing, batch) for bundle in row.bundles)
+    result["shares"] = any(
+        prefix_group.prefix for _, row in compare.rows(sharing, batch) for prefix_group in row.prefix_groups
+    )
     result["shared prompts"] = compare.against_reference(sharing, batch)[0]
     masked = tiny.with_sequences(tiny.with_tool_turns(tiny.make_batch()))
     result["tool turns"] = errors(masked, loss_mean="sample" if kind.endswith("tied") else "token", entropy_coef=0.1)
@@ -138,7 +140,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
         assert stats["experts_unused_share"] == 5 / 8
 
     compare.step(trainer, tiny.make_batch(seed=1))
-    export_policy(trainer, out / "model", 2, read_small_files(trainer.config.model))
+    export_policy(trainer, out / "model", 2, read_config_files(trainer.config.model))
     dist.barrier(ranks.trainers_host)
     exported = tiny.load_model(out / "model")
     save(trainer, out, 2)
@@ -155,7 +157,7 @@ def check_family(folder, plan, ranks):
     if folder.name.startswith("qwen3.5"):  # a row must have room to repeat a shared prompt
         plan = replace(plan, tokens_per_gpu=200 // plan.cp)
     batch, trainer = tiny.make_batch((*tiny.LONG_PROMPTS, (4, (30, 2)))), compare.trainer_for(folder, plan, ranks)
-    shares = any(bundle[0] for _, row in compare.rows(trainer, batch) for bundle in row.bundles)
+    shares = any(prefix_group.prefix for _, row in compare.rows(trainer, batch) for prefix_group in row.prefix_groups)
     errors, stats = compare.against_reference(trainer, tiny.on_policy(batch, tiny.load_model(folder), 0.8))
     return {"errors": errors | {"log-probs": stats["logprob_gap"]}, "shares": shares}
 
@@ -166,7 +168,7 @@ def check_lora(folder, plan, ranks, out, saved):
     trainer = compare.trainer_for(folder, plan, ranks, **LORA, **compare.EVERYTHING)
     start = sum(tensor.double().square().sum().item() for tensor in state(trainer).values())
     compare.step(trainer, tiny.make_batch(seed=1))  # B is no longer 0
-    export_policy(trainer, out / "model", 1, small_files_to_save(trainer.config, []))
+    export_policy(trainer, out / "model", 1, config_files_to_save(trainer.config, []))
     dist.barrier(ranks.trainers_host)
     save(trainer, out, 1)
     before, saved[folder] = saved.get(folder), (out, state(trainer))

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from nanogrpo.families import import_qwen3_5_without_fla
 from nanogrpo.layout import Plan
-from nanogrpo.sample import KEPT_TOKENS, ROUTES, Batch, Decoding, Sample
+from nanogrpo.sample import ROUTES, TOP_K_IDS, Batch, Decoding, Sample
 
 EOS, OTHER_EOS, VOCAB = 256, 257, 320
 SHAPE = dict(
@@ -160,7 +160,7 @@ def with_engines_arrays(batch, config, top_k=12):
         kept = np.stack([random.choice(np.setdiff1d(range(VOCAB), [token]), top_k, replace=False) for token in drawn])
         kept[:, 0] = np.where(random.random(len(drawn)) < 0.9, drawn, kept[:, 0])
         kept[np.arange(top_k) > random.integers(top_k, size=(len(drawn), 1))] = -1
-        sample.per_token = {KEPT_TOKENS: kept.astype(np.int32)}
+        sample.per_token = {TOP_K_IDS: kept.astype(np.int32)}
         sample.logprobs = np.log(random.uniform(0.01, 0.7, len(sample.logprobs))).astype(np.float32)
         if experts := getattr(config, "num_experts", 0):
             orders = random.random((len(drawn), config.num_hidden_layers, experts)).argsort()
