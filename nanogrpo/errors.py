@@ -82,7 +82,7 @@ def exit_with_parent(parent: int) -> None:
 
 
 def quiet_libraries() -> None:
-    """Hide libraries' warnings and progress bars. Call it before importing them. See docs/troubleshooting.md."""
+    """Hide libraries' warnings and progress bars. Call it before importing them. See docs/running.md."""
     settings = {
         "TRANSFORMERS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",

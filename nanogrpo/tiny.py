@@ -76,23 +76,27 @@ def search_reward(response: str, prompt: str) -> float:
     return float(bool(pair and len(set(pair[0]) & set(digits)) == 2 and sum(map(int, pair[0])) == int(target)))
 
 
+def search_solution(prompt: str, chance: random.Random, patience: float) -> str:
+    """It tries up to 8 pairs, and checks each. After a miss it goes on only with the chance `patience`."""
+    thinking = ""
+    for _ in range(8):
+        pair = "".join(chance.sample(prompt[:-2], 2))
+        is_right = search_reward(pair, prompt)
+        total = sum(map(int, pair))
+        thinking += f"{pair}{total if total < 10 else '>'}{'y' if is_right else 'n'}"
+        if is_right or chance.random() > patience:
+            break
+    return f"<think>{thinking}\n</think>\n\n{pair}"
+
+
 def save_search_model(folder: Path, patience: float = 0.6) -> Path:
-    """Its teacher tries up to 8 pairs and checks each. After a miss it goes on only with the chance `patience`."""
     tokenizer = save_tokenizer(folder, ["<think>", "</think>", "\n\n"])
     chance = random.Random(0)
 
     def example(step: int) -> list[int]:
         prompt = search_row(chance)["prompt"]
-        thinking = ""
-        for _ in range(8):
-            pair = "".join(chance.sample(prompt[:-2], 2))
-            is_right = search_reward(pair, prompt)
-            total = sum(map(int, pair))
-            thinking += f"{pair}{total if total < 10 else '>'}{'y' if is_right else 'n'}"
-            if is_right or chance.random() > patience:
-                break
-        text = f"<|im_start|>u{prompt}<|im_end|><|im_start|>a<think>{thinking}\n</think>\n\n{pair}<|im_end|>"
-        return tokenizer.encode(text)
+        solution = search_solution(prompt, chance, patience)
+        return tokenizer.encode(f"<|im_start|>u{prompt}<|im_end|><|im_start|>a{solution}<|im_end|>")
 
     teach(folder, example, steps=800)
     return folder

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 import transformers
 
 import edits
@@ -34,17 +33,28 @@ def test_every_flag_in_the_docs_and_in_messages_exists():
         "--standalone",
         "--shutdown-timeout",
         "--dist",
+        "--lora-modules",
     }
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("nanogrpo/**/*.py")]:
-        if path.name not in ("migrating.md", "benchmarks.md"):  # these name other programs' flags
-            assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![a-z-]*-\{)", path.read_text())) <= ours | others, (
-                path
+        if path.name not in ("benchmarks.md",):  # these name other programs' flags
+            text = path.read_text().partition("## Coming from")[0]
+            assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*[a-z](?![a-z-]*-\{)", text)) <= ours | others, path
+
+
+def test_the_loss_in_the_manual_is_the_one_that_is_tested():
+    assert snippet("def cispo") == edits.source("cispo")
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if heading else [""]
+            assert heading in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (
+                page,
+                heading,
             )
-
-
-@pytest.mark.parametrize(("name", "function"), [("cispo", "def cispo"), ("sequence_mask", "def masked")])
-def test_the_losses_in_the_manual_are_those_that_are_tested(name, function):
-    assert snippet(function) == edits.source(name)
 
 
 def test_every_file_that_the_docs_name_exists():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import combinations_with_replacement
 
 from nanogrpo.data.readers import Row
-from nanogrpo.tiny import search_row
+from nanogrpo.tiny import search_row, search_solution
 
 EVALUATION_PROMPTS = 200
 COUNTDOWN_PROMPTS = 10_000
@@ -60,6 +60,7 @@ def search() -> tuple[list[Row], list[Row]]:
     """That of --recipe tiny."""
     rng = random.Random(1)
     rows = list({row["prompt"]: row for row in (search_row(rng) for _ in range(5000))}.values())
+    rows = [row | {"solution": search_solution(row["prompt"], rng, patience=1)} for row in rows]  # for --loss sft
     return rows[EVALUATION_PROMPTS:], rows[:EVALUATION_PROMPTS]
 
 

@@ -1,4 +1,4 @@
-"""The numbers in metrics.jsonl, from groups and spans. docs/metrics.md says what each means."""
+"""The numbers in metrics.jsonl, from groups and spans. docs/running.md says what each means."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,6 +1,6 @@
 """The time model: about how long a step takes under a plan.
 
-Its constants are fitted to figures that others have published for their GPUs and programs: see docs/speed.md.
+Its constants are fitted to figures that others have published for their GPUs and programs: see docs/maintainers.md.
 bench/simulate.py runs the real scheduler on the same costs, so it checks only how they are put together here.
 """
 

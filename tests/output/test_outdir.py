@@ -72,7 +72,7 @@ def test_a_run_saves_and_resumes_after_its_model_has_gone(small, models, tmp_pat
 def test_the_manuals_branch_goes_on_with_adams_state_and_the_place_in_the_data(small, tmp_path):
     flags = *small, "--steps", 3, "--save-every", 1, "--keep-checkpoints", 9, "--save-rollouts", "--keep-flat-groups"
     run("train.py", *flags, "--out", tmp_path / "runs/mine")
-    [block] = (one for one in (ROOT / "docs/cluster.md").read_text().split("```") if "runs/branch/checkpoints" in one)
+    [block] = (one for one in (ROOT / "docs/running.md").read_text().split("```") if "runs/branch/checkpoints" in one)
     commands = [line for line in block.replace("000020", "000002").splitlines() if "train.py" not in line]
     subprocess.run(["bash", "-ec", "\n".join(commands)], cwd=tmp_path, check=True)
     assert "resuming from step 2" in run("train.py", *flags, "--out", tmp_path / "runs/branch")
