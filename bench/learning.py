@@ -50,6 +50,7 @@ ARMS: dict[str, list[dict[str, Any]]] = {
         FAST | dict(minibatches=1, passes=2),
         FAST | dict(passes=2, trust_region=0.1),
     ],
+    "sorting's best": [FAST | dict(passes=2, lr=3e-4)],  # not tuned again
     "TRL, best": [
         dict(num_iterations=iterations, steps_per_generation=steps, loss_type=loss)
         for steps, iterations, loss in product((4, 1), (2, 1), ("grpo", "dapo"))
@@ -204,9 +205,15 @@ def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
             (trls if arm.startswith("TRL") else ours)(run, lr, seed, **settings)
         return run.result() | {"best_reward": max(reward for *_, reward in run.curve)}
 
+    def on_fresh_seeds(settings: dict[str, Any], lr: float) -> dict[str, Any]:
+        return dict(row=row, arm=arm, settings=settings, lr=lr, runs=[once(settings, lr, seed) for seed in SEEDS])
+
     best: tuple[float, dict[str, Any], float] = math.inf, {}, 0
     best_reward = 0.0
     for settings, lr in product(ARMS[arm], RATES):
+        if "lr" in settings:
+            fixed = {name: value for name, value in settings.items() if name != "lr"}
+            return on_fresh_seeds(fixed, settings["lr"])
         total = 0.0
         for seed in TUNING_SEEDS:
             if total < best[0]:
@@ -216,7 +223,7 @@ def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
         best = (total, settings, lr) if total < best[0] else best
     if best_reward < TASKS[ROWS[row][0]].target:
         return dict(row=row, arm=arm, best_reward=best_reward)
-    return dict(row=row, arm=arm, settings=best[1], lr=best[2], runs=[once(best[1], best[2], seed) for seed in SEEDS])
+    return on_fresh_seeds(*best[1:])
 
 
 def with_error(values: list[float], form: str) -> str:

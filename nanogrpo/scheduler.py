@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # it imports torch
     from nanogrpo.layout import Plan
 
 KV_FILL = 0.9  # no more of a cache than this is spoken for
+STEPS_BEFORE_LESS_LEAD = 8  # batches come in bursts, so one step with slack says little
 
 
 @dataclass(eq=False)
@@ -74,6 +75,7 @@ class Scheduler:
         self.cursor = cursor  # just after the last group handed to them
         self.next_position = cursor
         self.lead = min(1, config.max_staleness)  # the batches by which generation may run ahead of training
+        self.steps_with_slack = 0  # in a row, after which two batches were ready
         self.evaluated = -1  # the last version whose evaluation was opened
         self.live: dict[int, Group] = {}  # admitted, and neither dropped nor taken; oldest first
         self.batch = Batch(step, last_step, [])  # the last one taken
@@ -159,11 +161,13 @@ class Scheduler:
             self.evaluate()
 
     def adjust_lead(self) -> None:
-        """Run further ahead if the trainers' next batch is late, and less far if the one after it is ready too."""
+        """Run further ahead if the trainers' next batch is late, and less far once they have long had two ready."""
         ready = sum(1 for _ in takewhile(lambda group: group.outcome, self.live.values())) // self.batch_size
+        self.steps_with_slack = self.steps_with_slack + 1 if ready >= 2 else 0
         if ready == 0:
             self.lead = min(self.lead + 1, self.config.max_staleness)
-        elif ready >= 2:
+        elif self.steps_with_slack >= STEPS_BEFORE_LESS_LEAD:
+            self.steps_with_slack = 0
             self.lead = max(self.lead - 1, 1)
 
     def abandoned(self) -> None:

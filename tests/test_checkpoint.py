@@ -21,7 +21,7 @@ from nanogrpo.errors import UserError
 from nanogrpo.planning.disk import check_disk
 from testbed.shapes import architecture
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 
 
 def digest(folder):

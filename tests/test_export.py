@@ -49,7 +49,7 @@ def test_in_transformers_the_adapter_gives_the_models_logprobs(models, trained, 
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "moe" not in kind])  # its mixtures' LoRA needs a GPU
 def test_in_vllm_the_adapter_gives_the_models_logprobs(models, trained, kind):
     output = run("tests/support/in_plain_vllm.py", models / kind, trained / kind / "adapter")
     tokens, served = json.loads(re.findall("drawn: (.*)", output)[0])

@@ -252,7 +252,7 @@ def test_the_oldest_answers_go_on_while_their_lender_trains():
 def test_an_evaluation_goes_first_and_under_its_own_settings():
     settings = dict(eval_samples=2, eval_temperature=0.3, eval_top_p=0.9, eval_top_k=7, eval_max_new_tokens=5)
     _, given = started(eval_every=1, lend=False, temperature=0.8, top_p=0.5, top_k=3, **settings)
-    evaluating, training = (5, 0.3, 0.9, 7, False), (40, 0.8, 0.5, 3, True)
+    evaluating, training = (5, 0.3, 0.9, 7, False, None), (40, 0.8, 0.5, 3, True, None)
     assert [tuple(vars(sample.decoding).values()) for sample in given[1][:3]] == [evaluating, evaluating, training]
 
 

@@ -84,15 +84,16 @@ class RowReader:
         usable = []
         for number, (place, row) in rows:
             try:
-                usable.append((number, *self._conversation(place, row)))
+                usable.append((number, row, *self._conversation(place, row)))
             except Unusable as cause:
                 results.append(Dropped(number, place, str(cause)))
         texts = self.template.render([chat for *_, chat in usable]) if usable else []
         all_fit = within_limit(self.template.tokenizer, texts, self.limit)
-        for (number, row, example, chat), text, fits in zip(usable, texts, all_fit):
-            results.append(
-                self._slotted(number, row, example, chat, text) if fits else Dropped(number, chat.place, self.too_long)
-            )
+        for (number, stored, row, example, chat), text, fits in zip(usable, texts, all_fit):
+            if fits:
+                results.append(self._slotted(number, stored, row, example, chat, text))
+            else:
+                results.append(Dropped(number, chat.place, self.too_long))
         return sorted(results)
 
     def _conversation(self, place: str, row: Row) -> tuple[Row, Example, Chat]:
@@ -113,7 +114,8 @@ class RowReader:
             raise Unusable("half of a Unicode character in the prompt")
         return row, example, chat
 
-    def _slotted(self, number: int, row: Row, example: Example, chat: Chat, text: str) -> Slotted:
+    def _slotted(self, number: int, stored: Row, row: Row, example: Example, chat: Chat, text: str) -> Slotted:
+        """The digests are of the row as it is `stored`, before its bytes became text."""
         messages = [turn for turn in chat.messages if self.has_prompts or turn["role"] == "system"]
         record = pickle.dumps(
             (number, text, example.answer, {**row, "prompt": example.prompt}, messages, example.system)
@@ -122,7 +124,7 @@ class RowReader:
             raise UserError(f"{chat.place}: over the limit of {4 * MAX_ROW_CHARS:,} bytes. Shorten or remove it.")
         question = question_of(example.prompt)
         turns = old_turns(chat.messages, self.template.with_system_turn(example))
-        as_in_version_1 = ascii([turns, old_target(row, self.columns, question)]).encode()
+        as_in_version_1 = ascii([turns, old_target(stored, self.columns, question)]).encode()
         if chat.rendered or chat.tools or self.template.was_mislabelled:
             as_in_version_1 += b"version 0.1 made other tokens of this"
         return Slotted(
@@ -134,8 +136,8 @@ class RowReader:
             example.is_choice,
             is_rendered=bool(chat.rendered),
             text_hash=hash(text),
-            question=ascii(get(row, self.columns.prompt) if self.columns.is_flattened else question).encode(),
-            cells={name: f"{one}".encode(errors="replace") if is_filled(one) else None for name, one in row.items()},
+            question=ascii(get(stored, self.columns.prompt) if self.columns.is_flattened else question).encode(),
+            cells={name: f"{one}".encode(errors="replace") if is_filled(one) else None for name, one in stored.items()},
             as_in_version_1=as_in_version_1,
         )
 

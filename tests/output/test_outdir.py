@@ -103,7 +103,7 @@ def test_rollout_heeds_the_flags_of_an_evaluation_and_says_how_it_sampled(models
     samples = lines(tmp_path / "rollouts.jsonl")
     assert "sampling 3 for each prompt, of up to 2 tokens, at temperature 0," in output
     assert len(samples) == 15 and len({(one["prompt_id"], *one["response_tokens"]) for one in samples}) == 5
-    assert max(len(one["response_tokens"]) for one in samples) == 2 and re.search(r"\+- \d.*cut off \d+%", output)
+    assert max(len(one["response_tokens"]) for one in samples) == 2 and re.search(r"\+- \d.*truncated \d+%", output)
     assert "either --data or --eval-data" in refused(
         "rollout.py", *flags, "--data", "addition", "--eval-data", "addition"
     )

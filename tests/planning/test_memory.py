@@ -32,7 +32,8 @@ def test_parameters_are_counted_as_transformers_builds_them(name, changes):
     config = architecture(name, **changes)
     with torch.device("meta"):
         sizes = {key: p.numel() for key, p in AutoModelForCausalLM.from_config(config).named_parameters()}
-    idle = sum(size * (128 - 8) // 128 for key, size in sizes.items() if ".experts." in key)
+    experts = 256 if "Qwen3.5" in name else 128
+    idle = sum(size * (experts - 8) // experts for key, size in sizes.items() if ".experts." in key)
     assert count_parameters(config) == (sum(sizes.values()), sum(sizes.values()) - idle)
 
 

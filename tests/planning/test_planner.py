@@ -136,6 +136,8 @@ def with_flags(config, flags):
 def test_the_real_trainer_takes_a_step_under_random_plans():
     rng, by_kind = random.Random(1), {}
     for config, model, hardware in (random_job(rng) for _ in range(400)):
+        if "Qwen3.5" in config.model:  # linear attention cannot be traced, and is rehearsed instead
+            continue
         with contextlib.suppress(UserError):
             plan = Planner(config, model, hardware, training=True).best()
             by_kind[plan.tp > 1, plan.cp > 1, plan.ep > 1] = config, hardware, plan

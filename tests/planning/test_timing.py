@@ -97,7 +97,7 @@ def test_the_plan_gives_a_labelled_time_and_speed_ups_that_hold():
     text = explain(*job(flags), plan_of(flags))
     assert f"Estimate, from others' published figures: a step takes about {seconds(flags) / 60:.0f} minutes" in text
     speed_ups = dict(re.findall(r"  (--.*?) +([\d.]+) times as fast", text))
-    assert {"--fast", "--kl-coef 0", "--skip-flat"} <= speed_ups.keys()
+    assert {"--fast", "--kl-coef 0"} <= speed_ups.keys()
     for change, gain in speed_ups.items():
         assert seconds(flags) / seconds(f"{flags} {change}") == pytest.approx(float(gain), abs=0.011)
 

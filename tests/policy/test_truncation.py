@@ -52,12 +52,12 @@ def test_with_top_p_and_top_k_there_is_no_gap_and_a_replay_learns_the_same(model
     learning = "--lr", 1e-3, "--adam-eps", 1e-4, "--steps", 2, "--temperature", 0.8, "--max-new-tokens", 40
     flags = *task(models, "moe", engine=engine), *learning, "--top-p", 0.9, "--max-staleness", 0, "--save-rollouts"
     replay = "--model", models / "moe", "--replay", tmp_path / "live/rollouts.jsonl", *learning
-    evaluation = "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2
+    evaluation = "--eval-data", models / "prompts.jsonl", "--eval-prompts", 2, "--allow", "evaluation-overlap"
     jobs = {"live": (*flags, "--top-k", 50, *evaluation), "replay": replay, "alone": (*flags, "--steps", 1)}
     outputs = run_many({name: ("train.py", *own, "--out", tmp_path / name) for name, own in jobs.items()})
     for name, output in outputs.items():
         steps = [line for line in lines(tmp_path / name / "metrics.jsonl") if line["step"]]
-        assert max(line["logprob_gap"] for line in steps) < 1e-4 and "warning" not in output, output
+        assert steps and max(line["logprob_gap"] for line in steps) < 1e-4 and "warning" not in output, output
         assert engine == "vllm" or max(line["route_mismatch_share"] for line in steps) < 0.01
     assert "sampling with --top-k 128" in outputs["alone"]
     weights = [load_file(tmp_path / name / "model/model.safetensors") for name in ("live", "replay")]

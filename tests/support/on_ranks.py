@@ -119,7 +119,7 @@ def check_trainer(models, kind, plan, ranks, out, saved):
     batch = tiny.with_tool_turns(tiny.make_batch((tiny.LONG_PROMPTS[0], (4, (30, 2)))))
     batch = tiny.with_engines_arrays(batch, following.policy.model.config)
     result["kept tokens, routes and a teacher"], result["their stats"] = compare.against_reference(following, batch)
-    result["passes"] = errors(tiny.make_batch(), negative_weight=0.0, passes=2)
+    result["passes"] = errors(tiny.make_batch(), negative_weight=0.0, passes=2, lr=1e-4)  # not all is clipped
     if kind.endswith("tied"):
         supervised = compare.trainer_for(models / kind, plan, ranks, loss="sft", temperature=1.0)
         result["sft"] = compare.sft_against_transformers(supervised)
