@@ -134,6 +134,7 @@ def main(
             print(f"step {step}  reward {reward:.3f}  log-prob gap {metrics['logprob_gap']:.1e}", flush=True)
 
     generator.close()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ def test_every_flag_in_the_docs_and_in_messages_exists():
         "--abbrev",
         "--exclude",
         "--target",
+        "--python-version",
         "--triton",
         "--help",
         "--adapter",
