@@ -203,8 +203,14 @@ class StepTime:
 
 
 def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware, plan: Plan) -> StepTime:
-    """The shortest step in which the engines generate a batch, and its longest answer is in time."""
+    """Trainers lend only when they would wait, so lending never makes a step longer."""
     costs = Costs(config, architecture, hardware, plan)
+    choices = (True, False) if config.lend and plan.rollout_gpus else (config.lend,)
+    return min((_shortest_step(config, costs, plan, lends) for lends in choices), key=lambda step: step.seconds)
+
+
+def _shortest_step(config: Config, costs: Costs, plan: Plan, lends: bool) -> StepTime:
+    """The shortest step in which the engines generate a batch, and its longest answer is in time."""
     batch = config.prompts_per_step * (1 if config.is_sft else config.group_size)
     prompt, lengths = _usual_lengths(config)
     trained = lengths
@@ -221,7 +227,7 @@ def step_time(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     staleness = config.max_staleness
     prefill_again = costs.prefill(np.array(context)) if staleness else 0  # of a sample that a lender hands back
     rollout_engines = plan.rollout_gpus / plan.engine_tp
-    lenders = plan.trainers / plan.engine_tp if config.lend else 0
+    lenders = plan.trainers / plan.engine_tp if lends else 0
     away = training + (costs.sync if plan.rollout_gpus else 0)  # from generating, on a trainer
     away += SLEEP_SECONDS + WAKE_SECONDS + costs.sync if lenders else 0
     away += costs.prefill(np.array(prompt)) * tokens / lengths.mean() / config.group_size / (plan.gpus / plan.engine_tp)

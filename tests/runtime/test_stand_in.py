@@ -71,7 +71,7 @@ def test_the_whole_job_with_a_rollout_rank_offload_experts_and_a_resume(models, 
 def test_a_tensor_that_the_trainer_leaves_on_the_host_ends_the_job(models, tmp_path):
     flags = (*task(models), "--max-new-tokens", 2, "--steps", 1, "--out", tmp_path)
     error = refused(STAND_IN, "tests/support/with_fault.py", "trainer on host", *flags)
-    assert "while training" in error and "two devices" in error
+    assert "rank 0 failed while checking" in error and "two devices" in error
 
 
 def test_a_bucket_that_the_sync_leaves_on_the_host_ends_the_job(models, tmp_path):

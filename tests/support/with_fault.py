@@ -57,7 +57,7 @@ elif fault == "trainer on host":
     from nanogrpo import trainer
 
     pack = trainer.pack
-    trainer.pack = lambda *args: replace(row := pack(*args), loss_positions=row.response_index.cpu())
+    trainer.pack = lambda *args: replace(row := pack(*args), response_index=row.response_index.cpu())
 else:
     from nanogrpo.transformers_engine import TransformersEngine
 
