@@ -240,6 +240,7 @@ def check_sync(trainer, plan, ranks, out):
     return {"same": same, "added": added, "allowed": allowed}
 
 
+@patch("nanogrpo.trainer.SAMPLED_WEIGHTS", 2**30)  # so that update_norm is exact, and alike under every layout
 def main(models, folder):
     quiet_libraries()
     token_losses = loss.token_losses
