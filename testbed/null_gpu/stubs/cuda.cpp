@@ -35,6 +35,7 @@ struct State {
     Regions reserved;
     std::map<CUmemGenericAllocationHandle, size_t> handles;
     std::map<cudaStream_t, void *> captures;
+    std::map<cudaEvent_t, cudaStream_t> recorded_under_capture;
     std::map<void *, std::set<const void *>> graph_pointers;
     size_t used = 0, peak = 0, pinned = 0, replays = 0, reads = 0;
     int devices_touched = 0;
@@ -448,6 +449,26 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) {
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return cudaEventCreate(event); }
 
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    LOCK;
+    state().recorded_under_capture.erase(event);
+    if (state().captures.count(stream)) state().recorded_under_capture[event] = stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+    return cudaEventRecord(event, stream);
+}
+
+// A stream joins a capture by waiting for one of its events, as the stream of a shared expert does.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    LOCK;
+    if (state().recorded_under_capture.count(event)) {
+        state().captures[stream] = state().captures[state().recorded_under_capture[event]];
+    }
+    return cudaSuccess;
+}
+
 // So slow that autotuners try each kernel only once or twice.
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t, cudaEvent_t) {
     *ms = 50;
@@ -464,7 +485,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     LOCK;
     *graph = (cudaGraph_t)state().captures[stream];
-    state().captures.erase(stream);
+    state().captures.clear();  // with the streams that joined it
+    state().recorded_under_capture.clear();
     return cudaSuccess;
 }
 
