@@ -81,7 +81,7 @@ def test_a_command_finds_the_folder_that_version_0_1_gave_it(tmp_path, monkeypat
     config, as_it_was = parse(args=flags.split()), parse(args=[*flags.split(), "--no-skip-flat", "--minibatches", "1"])
     assert default_out(as_it_was) == folder != default_out(config)
     Path(folder).mkdir(parents=True)
-    record = {name: value for name, value in as_it_was.flags.items() if name != "passes"}
+    record = {name: value for name, value in as_it_was.flags.items() if name not in ("passes", "skip_flat")}
     Path(folder, "config.json").write_text(json.dumps(record | {"identity": {}}))
     assert default_out(config) == folder
 

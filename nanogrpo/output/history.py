@@ -34,9 +34,12 @@ def source_digests() -> dict[str, str]:
     return {name: _digest(SOURCE_ROOT / name) for name in names if "/." not in name}  # not an editor's hidden files
 
 
+DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "minibatches": 1}
+
+
 def is_as_stored(name: str, config: Config, stored_flags: dict[str, Any]) -> bool:
-    """A flag that the stored run's version did not have counts as its default."""
-    value, stored = config.flags[name], stored_flags.get(name, DEFAULTS[name])
+    """A flag that the stored run's version did not have counts as its first default."""
+    value, stored = config.flags[name], stored_flags.get(name, (DEFAULTS | DEFAULTS_UNTIL_0_2)[name])
     if name in ("data", "eval_data", "reward"):
         return len(value) == len(stored) and all(map(was_stored_as, value, stored))
     return json.loads(json.dumps(stored)) in json.loads(json.dumps([value, public({name: value})[name]]))

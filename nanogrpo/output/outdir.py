@@ -48,7 +48,6 @@ EXPERIMENT_FLAGS -= {
     "max_episodes",
     "tool_timeout",
 }
-DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "minibatches": 1}
 # All that a run writes. config.json says whose the rest is, so it moves last.
 RUN_FILES = """
     adapter adapter.partial adapter.old-* adapter_base model model.partial model.old-* checkpoints metrics.jsonl
@@ -59,7 +58,7 @@ RUN_FILES = """
 
 def default_out(config: Config) -> str:
     """The same experiment gets the same folder, so the same command resumes it, on any layout and for more steps."""
-    defaults = Config().flags | DEFAULTS_UNTIL_0_2
+    defaults = Config().flags | history.DEFAULTS_UNTIL_0_2
     chosen = {
         name: value for name, value in config.flags.items() if name in EXPERIMENT_FLAGS and value != defaults[name]
     }
@@ -68,7 +67,7 @@ def default_out(config: Config) -> str:
     if earlier_stage := re.search(r"([^/]*[^/.])/(model|checkpoints/step-\d+)/?$", config.model):
         name = f"runs/{earlier_stage[1]}"
     # Earlier versions named some runs otherwise, but each run has a record of its flags.
-    old_defaults = {flag: value for flag, value in DEFAULTS_UNTIL_0_2.items() if flag not in config.given}
+    old_defaults = {flag: value for flag, value in history.DEFAULTS_UNTIL_0_2.items() if flag not in config.given}
     as_it_was = replace(config, **old_defaults)
     found = []
     for folder in {path for one in (name, old_name) for path in glob.glob(f"{glob.escape(one)}-{'[0-9a-f]' * 8}")}:
