@@ -35,11 +35,12 @@ def source_digests() -> dict[str, str]:
 
 
 DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "minibatches": 1}
+FIRST_DEFAULTS = DEFAULTS | DEFAULTS_UNTIL_0_2
 
 
 def is_as_stored(name: str, config: Config, stored_flags: dict[str, Any]) -> bool:
     """A flag that the stored run's version did not have counts as its first default."""
-    value, stored = config.flags[name], stored_flags.get(name, (DEFAULTS | DEFAULTS_UNTIL_0_2)[name])
+    value, stored = config.flags[name], stored_flags.get(name, FIRST_DEFAULTS[name])
     if name in ("data", "eval_data", "reward"):
         return len(value) == len(stored) and all(map(was_stored_as, value, stored))
     return json.loads(json.dumps(stored)) in json.loads(json.dumps([value, public({name: value})[name]]))
@@ -93,7 +94,7 @@ def changes(before: Entry, now: Entry, config: Config) -> dict[str, str]:
     found = {}
     for name, value in now["flags"].items():
         if not is_as_stored(name, config, before["flags"]) and name not in ignored:
-            old = before["flags"].get(name, DEFAULTS[name])
+            old = before["flags"].get(name, FIRST_DEFAULTS[name])
             found[name] = f"--{name.replace('_', '-')} from {json.dumps(old)} to {json.dumps(value)}"
     if before["files"] is not None:
         names = now["files"] | before["files"]
