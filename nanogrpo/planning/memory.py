@@ -1,6 +1,7 @@
 """The memory model: bytes on one GPU, by part, in each phase, when every answer has its full length.
 
-testbed/trace.py compares the training figures with traces of the real trainer. docs/maintainers.md lists what they omit.
+testbed/trace.py compares the training figures with traces of the real trainer.
+docs/maintainers.md lists what they omit.
 """
 
 from math import ceil
