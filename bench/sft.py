@@ -43,11 +43,11 @@ def trl_seconds(rows: list[dict[str, Any]], out: str) -> float:
         model_init_kwargs={"dtype": "float32"},
     )
     pairs = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in rows]
-    SFTTrainer(MODEL, settings, Dataset.from_list(pairs), callbacks=[Clock()]).train()
+    SFTTrainer(MODEL, settings, train_dataset=Dataset.from_list(pairs), callbacks=[Clock()]).train()
     return ends[-1] - ends[0]
 
 
-def main(tokens: int = 2048, steps: int = 3) -> None:
+def main(tokens: int = 2048, steps: int = 2) -> None:
     answers = [" ".join(random.Random(seed).choices(WORDS, k=tokens)) for seed in range(ROWS_PER_STEP * steps)]
     rows = [
         {"messages": [{"role": "user", "content": f"Write text {number}."}, {"role": "assistant", "content": answer}]}
