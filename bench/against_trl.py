@@ -13,7 +13,7 @@ from typing import Any
 
 import tyro
 
-from bench.jobs import MODEL, gsm8k_job, python, tokens_per_second, torchrun, train
+from bench.jobs import MODEL, TRL_ON_CPU, gsm8k_job, python, tokens_per_second, torchrun, train
 from testbed.rewards import never_flat
 
 RANKS = 2
@@ -47,7 +47,7 @@ def trl_speed(data: str, steps: int, options: dict[str, Any]) -> float:
         on_step_end = on_step_begin
 
     with tempfile.TemporaryDirectory() as out:
-        # A process for each core, as on our side. Nothing is recomputed, logged or saved.
+        # A process for each core, as on our side.
         settings = dict(
             per_device_train_batch_size=8,
             gradient_accumulation_steps=4 // RANKS,
@@ -56,12 +56,7 @@ def trl_speed(data: str, steps: int, options: dict[str, Any]) -> float:
             max_steps=steps,
             learning_rate=1e-6,
             beta=0.0,
-            gradient_checkpointing=False,
-            bf16=False,
-            save_strategy="no",
-            report_to="none",
-            use_cpu=True,
-            model_init_kwargs={"dtype": "float32"},
+            **TRL_ON_CPU,
             ddp_backend="gloo",
             ddp_find_unused_parameters=False,
         )

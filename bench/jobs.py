@@ -9,6 +9,15 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For TRL's trainers: fp32, as on our side, and nothing is recomputed, logged or saved.
+TRL_ON_CPU: dict[str, Any] = dict(
+    gradient_checkpointing=False,
+    bf16=False,
+    save_strategy="no",
+    report_to="none",
+    use_cpu=True,
+    model_init_kwargs={"dtype": "float32"},
+)
 
 
 def python(*args: Any, timeout: float = 3600) -> str:

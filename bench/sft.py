@@ -14,7 +14,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from bench.jobs import MODEL, train
+from bench.jobs import MODEL, TRL_ON_CPU, train
 from nanogrpo.tiny import save_rows
 
 ROWS_PER_STEP = 2
@@ -22,7 +22,7 @@ WORDS = "the sum of two numbers is even when both are odd so we check each case"
 
 
 def trl_seconds(rows: list[dict[str, Any]], out: str) -> float:
-    """A row at a time, so that it computes no padding. Nothing is recomputed, logged or saved."""
+    """A row at a time, so that it computes no padding."""
     ends = []
 
     class Clock(TrainerCallback):
@@ -35,12 +35,7 @@ def trl_seconds(rows: list[dict[str, Any]], out: str) -> float:
         gradient_accumulation_steps=ROWS_PER_STEP,
         num_train_epochs=1,
         max_length=None,
-        gradient_checkpointing=False,
-        bf16=False,
-        save_strategy="no",
-        report_to="none",
-        use_cpu=True,
-        model_init_kwargs={"dtype": "float32"},
+        **TRL_ON_CPU,
     )
     pairs = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in rows]
     SFTTrainer(MODEL, settings, train_dataset=Dataset.from_list(pairs), callbacks=[Clock()]).train()
