@@ -337,7 +337,8 @@ class Scheduler:
                 sample.version = self.version
             if sample.episode in self.episodes:
                 for id in self.unscored[sample.episode].samples:
-                    if id == sample.episode or self.episodes.get(id, 0) is None:
+                    has_no_engine_yet = id in self.episodes and self.episodes[id] is None
+                    if id == sample.episode or has_no_engine_yet:
                         self.episodes[id] = engine.rank
 
     def kv_cost(self, sample: Sample) -> int:

@@ -118,11 +118,12 @@ class Trainer:
             frozen = {
                 name: model(replace(row, per_token={}), temperature).logprobs for name, model in self.frozen.items()
             }
-        is_truncated = bool(frozen) and TOP_K_IDS in row.per_token
-        result = self.policy(row, temperature, self.own_routes, also_untruncated=is_truncated)
+        needs_whole_vocabulary = bool(frozen) and TOP_K_IDS in row.per_token
+        result = self.policy(row, temperature, self.own_routes, also_untruncated=needs_whole_vocabulary)
         logprobs = result.logprobs
         outputs = {"logprobs": logprobs, "entropy": result.entropy}
-        outputs |= {} if result.untruncated is None else {"untruncated": result.untruncated}
+        if result.untruncated is not None:
+            outputs["untruncated"] = result.untruncated
         old_logprobs = logprobs.detach() if old_logprobs is None else old_logprobs
         self.flops += micro.forward_flops
         if result.expert_counts is not None:
