@@ -134,7 +134,8 @@ def main(
             print(f"step {step}  reward {reward:.3f}  log-prob gap {metrics['logprob_gap']:.1e}", flush=True)
 
     generator.close()
-    dist.destroy_process_group()
+    if dist.is_initialized():  # vLLM destroys every process group as it closes
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
