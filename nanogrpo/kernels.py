@@ -117,7 +117,7 @@ def liger_head(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: flo
 
 
 def plain_grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Selection up to ends[0] times weights[0], those from there up to ends[1] times weights[1], and so on."""
+    """The rows up to ends[0] times weights[0], those from there up to ends[1] times weights[1], and so on."""
     return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.tensor_split(ends[:-1].tolist()), weights)])
 
 

@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 
 from nanogrpo.policy.flash import ALL, Block, BlockKernel, Merge, Selection, Spans, take
 from nanogrpo.policy.recompute import Activation, SavedActivations
-from nanogrpo.policy.window import Window, WindowAttention
+from nanogrpo.policy.window import Window
 from nanogrpo.sample import PrefixGroup
 
 Arrival = Callable[[], list[Tensor]]  # waits for tensors that are on their way, and returns them
@@ -72,10 +72,52 @@ class Ring:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, saved: SavedActivations
     ) -> Tensor:
         if not window or window >= self.longest_sample:
-            return RingAttention.apply(q, k, v, self, scale, saved)
+            return Attention.apply(q, k, v, self, scale, saved)
         if window not in self.shared:
             self.shared[window] = Window(window, self.prefix_groups, self.kernel, self.group, q.device)
-        return WindowAttention.apply(q, k, v, self.shared[window], scale, saved)
+        return Attention.apply(q, k, v, self.shared[window], scale, saved)
+
+    def forward(self, q: Tensor, own_k: Tensor, own_v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        for hop, k, v in self.circulate(own_k, own_v):
+            for queries, keys, block in self.visit(hop, scale):
+                part, part_lse = self.kernel.forward(take(q, queries), take(k, keys), take(v, keys), block)
+                if block.causal:  # only the first call is
+                    out = self.accumulator(part)
+                    lse = part_lse.contiguous()
+                else:
+                    self.merge.outputs(out, lse, part, part_lse, queries)
+                del part
+        return out.to(q.dtype), lse
+
+    def backward(
+        self, grad: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, out: Tensor, lse: Tensor, scale: float
+    ) -> list[Tensor]:
+        """The gradient of a block of keys and values follows it round the ring, and ends at home."""
+        arrival: Arrival | None = None
+        for hop, k, v in self.circulate(own_k, own_v):
+            for queries, keys, block in self.visit(hop, scale):
+                parts = self.kernel.backward(
+                    take(grad, queries),
+                    take(q, queries),
+                    take(k, keys),
+                    take(v, keys),
+                    take(out, queries),
+                    lse[:, queries],
+                    block,
+                )
+                if block.causal:
+                    dq, dk, dv = (self.accumulator(part) for part in parts)
+                else:
+                    if arrival:  # waited for only now, so that it travelled during the call above
+                        dk, dv = arrival()
+                        arrival = None
+                    self.merge.gradients(dq, parts[0], queries)
+                    self.merge.gradients(dk, parts[1], keys)
+                    self.merge.gradients(dv, parts[2], keys)
+                del parts
+            arrival = self.pass_on([dk, dv])
+        assert arrival
+        return [gradient.to(q.dtype) for gradient in (dq, *arrival())]
 
     def visit(self, hop: int, scale: float) -> list[Call]:
         """The calls for the keys that have come `hop` ranks round the ring."""
@@ -121,64 +163,22 @@ class Ring:
         yield self.size - 1, k, v
 
 
-class RingAttention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
+    """q is [tokens, heads, dim], and k and v are [tokens, kv heads, dim]."""
+
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, scale: float, saved: SavedActivations) -> Tensor:
-        # q: [tokens, heads, dim]; k, v: [tokens, kv heads, dim]
-        out, lse = saved.compute(Activation.ATTENTION, lambda: _forward(q, k, v, ring, scale))
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, method: Ring | Window, scale: float, saved: SavedActivations
+    ) -> Tensor:
+        out, lse = saved.compute(Activation.ATTENTION, lambda: method.forward(q, k, v, scale))
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.ring = ring
+        ctx.method = method
         ctx.scale = scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        return *_backward(grad.contiguous(), q, k, v, out, lse, ctx.ring, ctx.scale), None, None, None
-
-
-def _forward(q: Tensor, own_k: Tensor, own_v: Tensor, ring: Ring, scale: float) -> tuple[Tensor, Tensor]:
-    for hop, k, v in ring.circulate(own_k, own_v):
-        for queries, keys, block in ring.visit(hop, scale):
-            part, part_lse = ring.kernel.forward(take(q, queries), take(k, keys), take(v, keys), block)
-            if block.causal:  # only the first call is
-                out = ring.accumulator(part)
-                lse = part_lse.contiguous()
-            else:
-                ring.merge.outputs(out, lse, part, part_lse, queries)
-            del part
-    return out.to(q.dtype), lse
-
-
-def _backward(
-    grad: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, out: Tensor, lse: Tensor, ring: Ring, scale: float
-) -> list[Tensor]:
-    """The gradient of a block of keys and values follows it round the ring, and ends at home."""
-    arrival: Arrival | None = None
-    for hop, k, v in ring.circulate(own_k, own_v):
-        for queries, keys, block in ring.visit(hop, scale):
-            parts = ring.kernel.backward(
-                take(grad, queries),
-                take(q, queries),
-                take(k, keys),
-                take(v, keys),
-                take(out, queries),
-                lse[:, queries],
-                block,
-            )
-            if block.causal:
-                dq, dk, dv = (ring.accumulator(part) for part in parts)
-            else:
-                if arrival:  # waited for only now, so that it travelled during the call above
-                    dk, dv = arrival()
-                    arrival = None
-                ring.merge.gradients(dq, parts[0], queries)
-                ring.merge.gradients(dk, parts[1], keys)
-                ring.merge.gradients(dv, parts[2], keys)
-            del parts
-        arrival = ring.pass_on([dk, dv])
-    assert arrival
-    return [gradient.to(q.dtype) for gradient in (dq, *arrival())]
+        return *ctx.method.backward(grad.contiguous(), *ctx.saved_tensors, ctx.scale), None, None, None
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, ring: Ring, scaling: float, **_: Any) -> Any:

@@ -19,7 +19,7 @@ from nanogrpo import head, kernels
 from nanogrpo.policy import flash, lora, trial
 from nanogrpo.policy.flash import PlainMerge
 from nanogrpo.policy.recompute import SavedActivations
-from nanogrpo.ring_attention import Ring, RingAttention
+from nanogrpo.ring_attention import Attention, Ring
 from nanogrpo.sample import PrefixGroup
 
 gpu = pytest.mark.gpu
@@ -87,8 +87,8 @@ def test_the_ring_merges_real_blocks_into_whole_attention(kernel, where, dtype, 
 
         ring.pass_on, context = pass_on, types.SimpleNamespace()
         context.save_for_backward = lambda *tensors: setattr(context, "saved_tensors", tensors)
-        result = RingAttention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1, SavedActivations())
-        got = [result, *RingAttention.backward(context, grad[mine].to(where))[:3]]
+        result = Attention.forward(context, *(x[mine].to(where) for x in (q, k, v)), ring, 0.1, SavedActivations())
+        got = [result, *Attention.backward(context, grad[mine].to(where))[:3]]
         return max(distance(x, whole[mine]) for x, whole in zip(got, wanted))
 
     with ThreadPoolExecutor(size) as threads:

@@ -5,7 +5,7 @@ them again, so a layer saves no more than with the ring.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanogrpo.policy.flash import Block, BlockKernel, Gradients, Spans
-from nanogrpo.policy.recompute import Activation, SavedActivations
 from nanogrpo.sample import PrefixGroup
 
 CPU_QUERIES = 2048  # in a run; the CPU's kernel takes its window as a matrix of queries x keys
@@ -123,19 +122,3 @@ class Window:
         own = everyones.new_empty(len(everyones) // self.group.size(), *everyones.shape[1:])
         dist.reduce_scatter_tensor(own, everyones, group=self.group)
         return own
-
-
-class WindowAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, saved: SavedActivations
-    ) -> Tensor:
-        out, lse = saved.compute(Activation.ATTENTION, lambda: window.forward(q, k, v, scale))
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.window = window
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.window.backward(grad.contiguous(), *ctx.saved_tensors, ctx.scale), None, None, None
