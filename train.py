@@ -15,14 +15,14 @@ import torch
 from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import Saver, restore
-from nanogrpo.config import Config, check_for_training
+from nanogrpo.config import Config
 from nanogrpo.export import export_policy
 from nanogrpo.kernels import Kernels, choose_kernels
 from nanogrpo.layout import Plan, Ranks
-from nanogrpo.loss import check_loss
 from nanogrpo.model import Policy
 from nanogrpo.output.outdir import default_out
 from nanogrpo.parallel import apply_ep, apply_fsdp, apply_tp
+from nanogrpo.planning.checks import check_for_training
 from nanogrpo.policy.lora import Lora
 from nanogrpo.policy.pretrained import config_files_to_save, weight_files
 from nanogrpo.policy.teacher import teacher_of, within_vocabulary
@@ -41,9 +41,7 @@ def build_policy(
     """A sharded policy with no memory yet."""
     trains_all = not (frozen or lora)
     dtype = torch.float32 if trains_all else getattr(torch, plan.dtype)  # frozen weights need no fp32 masters
-    policy = Policy(
-        architecture, kernels, ranks, dtype
-    )  # its attention is a ring over the CP ranks (ring_attention.py)
+    policy = Policy(architecture, kernels, ranks, dtype)  # its attention is a ring over the CP ranks
     policy.eval().requires_grad_(trains_all)  # eval: with dropout the trainer would differ from the sampler
     policy.recompute(plan)
     if plan.tp > 1:
@@ -141,7 +139,6 @@ def grpo(job: Job) -> None:
 def train(config: Config, owns_process: bool = False) -> Path:
     """In a single process it returns the run's folder, and can be called again. Under torchrun it ends the process."""
     check_for_training(config)
-    check_loss(config)
     run_job(config, grpo, training=True, owns_process=owns_process)
     return Path(config.out or default_out(config))
 

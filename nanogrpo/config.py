@@ -1,20 +1,37 @@
 """Every flag, with its meaning and default. This file imports nothing heavy, so that --help is quick."""
 
 import argparse
-import json
-import math
 import os
 import re
 import sys
 from dataclasses import asdict, dataclass, field, fields, make_dataclass
-from numbers import Integral, Real
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin
+from functools import cache
+from typing import Annotated, Any, Literal, get_origin
 
 import tyro
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from nanogrpo.errors import UserError
 from nanogrpo.recipes import RECIPES, TASK_EVALUATIONS, TASK_EXPECTATIONS
+
+
+def _json_object(text: str) -> str:
+    TypeAdapter(dict).validate_json(text)
+    return text
+
+
+Whole = Annotated[int, Field(ge=0, le=10**15)]
+Count = Annotated[int, Field(gt=0, le=10**15)]
+Length = Annotated[int, Field(gt=0, le=2**24)]  # in tokens
+Parallel = Annotated[int, Field(gt=0, le=2**14)]  # samples or calls
+Processes = Annotated[int, Field(gt=0, le=1024)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+JsonObject = Annotated[str, AfterValidator(_json_object)]
 
 
 @dataclass(frozen=True)
@@ -37,17 +54,17 @@ class Task:
     """The column of answers, if it is not recognized."""
     system_prompt: str | None = None
     """A system turn for every prompt, in place of the row's own."""
-    chat_template_kwargs: str = "{}"
+    chat_template_kwargs: JsonObject = "{}"
     """JSON for the chat template, such as '{"enable_thinking": false}'."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's own chat template."""
-    prefill: str = ""
+    prefill: Annotated[str, Field(max_length=2**24)] = ""
     """Text with which every answer begins; it belongs to the prompt."""
-    reward_workers: int = 4
+    reward_workers: Processes = 4
     """Processes that score answers."""
-    reward_timeout: float = 30.0
+    reward_timeout: Seconds = 30.0
     """Seconds that scoring one answer may take before its worker is replaced."""
-    reward_concurrency: int = 16
+    reward_concurrency: Parallel = 16
     """Calls of an async reward that each worker has under way."""
     trust_remote_code: bool = False
     """Allow code from the model's repository to run."""
@@ -57,31 +74,31 @@ class Task:
 class Sampling:
     """How answers are sampled and chosen."""
 
-    prompts_per_step: int = 32
+    prompts_per_step: Annotated[int, Field(gt=0, le=2**24)] = 32
     """Groups in a batch."""
-    group_size: int = 8
+    group_size: Parallel = 8
     """Samples for each prompt."""
-    max_prompt_tokens: int = 1024
+    max_prompt_tokens: Length = 1024
     """Longer prompts are dropped and counted."""
-    max_new_tokens: int = 4096
+    max_new_tokens: Length = 4096
     """Answers are truncated at this length."""
-    thinking_budget: int | None = None
+    thinking_budget: Count | None = None
     """After this many tokens of thinking, it is closed for the model, which then answers."""
-    stop: tuple[str, ...] = ()
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end an answer, and stay in it."""
-    temperature: float = 1.0
+    temperature: NonNegative = 1.0
     """Used by the sampler and by the trainer's log-probs."""
-    top_p: float = 1.0
+    top_p: PositiveShare = 1.0
     """Nucleus sampling; below 1, training also takes a --top-k of 128 unless one is given."""
-    top_k: int = 0
+    top_k: Annotated[int, Field(ge=0, le=2**24)] = 0
     """Sample among the k likeliest tokens; 0 keeps all."""
-    max_staleness: int = 4
+    max_staleness: Whole = 4
     """How many weight versions old a trained token may be; 0 is on-policy."""
     keep_flat_groups: bool = False
     """Keep groups whose rewards are all equal, instead of replacing them."""
     skip_flat: bool = True
     """Pass over a prompt whose group was flat, in some of the later epochs."""
-    pass_rate: tuple[float, float] = (0.0, 1.0)
+    pass_rate: tuple[Share, Share] = (0.0, 1.0)
     """Keep only groups whose share of passing samples lies in this band."""
     pass_reward: float = 1.0
     """The reward from which a sample passes; unless it is given, pass@k goes by correctness."""
@@ -97,17 +114,17 @@ class Tooling:
     """A function, as file.py:function, that is given the model, chats with it, and returns a reward."""
     tools: tuple[str, ...] = ()
     """Typed functions with docstrings, each as file.py:function or module:function."""
-    max_turns: int = 8
+    max_turns: Count = 8
     """Turns of an answer that get a reply; the next one ends it."""
-    tool_workers: int = 64
+    tool_workers: Parallel = 64
     """Calls of tools and of --env that run at once."""
-    episode_workers: int | None = None
+    episode_workers: Processes | None = None
     """Processes that hold episodes; unset, one for every two cores, and at most 8."""
-    max_episodes: int | None = None
+    max_episodes: Count | None = None
     """Episodes that are open at once; unset, all that are under way."""
-    tool_timeout: float = 30.0
+    tool_timeout: Seconds = 30.0
     """Seconds that a call may take."""
-    tool_output_chars: int = 4000
+    tool_output_chars: Count = 4000
     """A result is cut at this length."""
 
 
@@ -115,21 +132,21 @@ class Tooling:
 class Learning:
     """The loss and the optimizer."""
 
-    steps: int | None = None
+    steps: Count | None = None
     """Batches to train on; unset, 100, or as many as --epochs takes."""
-    epochs: int | None = None
+    epochs: Count | None = None
     """Stop after this many passes over the data."""
-    lr: float | None = None
+    lr: NonNegative | None = None
     """The peak learning rate; unset, the recipe's, or 1e-6, or 1e-5 for sft; and ten times that with LoRA."""
-    lora_rank: int | None = None
+    lora_rank: Annotated[int, Field(gt=0, le=4096)] | None = None
     """Freeze the model, and train adapters of this rank."""
-    lora_alpha: float = 32.0
+    lora_alpha: Positive = 32.0
     """An adapter's product is scaled by this over its rank."""
-    warmup_steps: int = 0
+    warmup_steps: Whole = 0
     """Steps over which the learning rate rises to its peak."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
-    min_lr_ratio: float = 0.0
+    min_lr_ratio: Share = 0.0
     """The share of the peak to which it falls."""
     loss: str = "grpo"
     """A name from LOSSES in nanogrpo/loss.py: grpo or gspo; or sft, which trains on the data's own answers."""
@@ -137,51 +154,51 @@ class Learning:
     """How token losses are averaged: as in DAPO, the GRPO paper or Dr. GRPO."""
     advantage: Literal["normalized", "centered"] = "normalized"
     """Whether a group's centered rewards are divided by their deviation."""
-    negative_weight: float = 1.0
+    negative_weight: NonNegative = 1.0
     """Negative advantages are multiplied by this; at 0 those samples cost no training, but pass@k may suffer."""
     whiten_advantages: bool = False
     """Scale the whole batch's advantages to unit variance."""
-    advantage_clip: float | None = None
+    advantage_clip: Positive | None = None
     """Limit advantages to plus or minus this."""
-    reward_clip: float | None = None
+    reward_clip: Positive | None = None
     """Limit rewards to plus or minus this before advantages are taken."""
-    clip_low: float = 0.2
+    clip_low: NonNegative = 0.2
     """The ratio is clipped at 1 minus this."""
-    clip_high: float = 0.2
+    clip_high: NonNegative = 0.2
     """The ratio is clipped at 1 plus this."""
-    dual_clip: float | None = None
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Also cap the ratio at this where the advantage is negative."""
-    importance_cap: float = 2.0
+    importance_cap: Positive = 2.0
     """The cap on a token's importance weight against the sampler."""
-    trust_region: float = 0.2
+    trust_region: PositiveShare = 0.2
     """A token's probability is pushed at most this far from the sampler's; 1 is no limit."""
     router_replay: bool = True
     """In a mixture of experts, train each sampled token on the experts that the engine chose."""
-    kl_coef: float = 0.0
+    kl_coef: NonNegative = 0.0
     """The weight of the KL term; above 0 a frozen reference model is loaded."""
     teacher: str | None = None
     """A frozen model with the same tokenizer, towards whose log-probs the policy's own samples are pushed."""
-    teacher_coef: float = 1.0
+    teacher_coef: NonNegative = 1.0
     """The weight of the teacher's log-prob minus the policy's, in each token's advantage."""
-    entropy_coef: float = 0.0
+    entropy_coef: NonNegative = 0.0
     """The weight of the entropy bonus."""
     mask_cut_off: bool = False
     """Leave answers that reached --max-new-tokens out of the loss."""
-    minibatches: int | None = None
+    minibatches: Count | None = None
     """Optimizer steps for each pass over a batch; unset, 4 from 512 samples on, and else 1."""
-    passes: int = 1
+    passes: Annotated[int, Field(gt=0, le=64)] = 1
     """Passes over each batch."""
-    adam_betas: tuple[float, float] = (0.9, 0.999)
+    adam_betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
     """AdamW's decay rates."""
-    adam_eps: float = 1e-8
+    adam_eps: Positive = 1e-8
     """AdamW's epsilon."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: float = 1.0
+    max_grad_norm: Positive = 1.0
     """The gradient is clipped to this norm."""
     dtype: Literal["bfloat16", "float32"] | None = None
     """For compute and export; unset, bfloat16 on a GPU and float32 on a CPU."""
-    seed: int = 0
+    seed: Annotated[int, Field(ge=0, le=2**64)] = 0
     """Seeds the order of the data and the sampling."""
 
 
@@ -189,19 +206,19 @@ class Learning:
 class Evaluation:
     """Held-out prompts, before training, now and then, and at the end."""
 
-    eval_every: int = 20
+    eval_every: Whole = 20
     """Steps between evaluations; 0 is never."""
-    eval_prompts: int | None = None
+    eval_prompts: Count | None = None
     """Use at most this many prompts of each set."""
-    eval_samples: int = 1
+    eval_samples: Parallel = 1
     """Samples for each prompt: the k of pass@k."""
-    eval_temperature: float = 0.0
+    eval_temperature: NonNegative = 0.0
     """0 is greedy. Unless one of these three is given, Countdown takes 0.6, a top-p of 0.95 and a top-k of 20."""
-    eval_top_p: float = 1.0
+    eval_top_p: PositiveShare = 1.0
     """Nucleus sampling in evaluations."""
-    eval_top_k: int = 0
+    eval_top_k: Annotated[int, Field(ge=0, le=2**24)] = 0
     """Top-k sampling in evaluations; 0 keeps all."""
-    eval_max_new_tokens: int | None = None
+    eval_max_new_tokens: Length | None = None
     """Unset, the same as --max-new-tokens."""
 
 
@@ -209,15 +226,15 @@ class Evaluation:
 class Layout:
     """Who does what. The planner chooses whatever is left unset."""
 
-    rollout_gpus: int | None = None
+    rollout_gpus: Whole | None = None
     """GPUs that only generate."""
     lend: bool = True
     """Let trainers generate while no batch is ready."""
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """What generates; auto takes vLLM wherever it can run."""
-    engine_tp: int | None = None
+    engine_tp: Count | None = None
     """GPUs for each engine."""
-    engine_args: str = "{}"
+    engine_args: JsonObject = "{}"
     """JSON of further vLLM options, such as '{"enforce_eager": true}'."""
     kv_dtype: Literal["fp8"] | None = None
     """Halve the KV cache, which long answers spend most of their time reading."""
@@ -225,15 +242,15 @@ class Layout:
     """Halve the engine's weights; the trainer's stay as they are."""
     fast: bool = False
     """Turn on fp8 for the cache and the engine's weights, where it pays for this model and GPU."""
-    tp: int | None = None
+    tp: Count | None = None
     """The trainer's tensor parallel size."""
-    cp: int | None = None
+    cp: Count | None = None
     """The trainer's ring context parallel size."""
-    ep: int | None = None
+    ep: Count | None = None
     """The trainer's expert parallel size."""
-    tokens_per_gpu: int | None = None
+    tokens_per_gpu: Length | None = None
     """A micro-batch holds this many tokens for each CP rank, or one longer sample."""
-    recompute_layers: int | None = None
+    recompute_layers: Whole | None = None
     """Layers whose activations are recomputed in backward."""
     offload: bool | None = None
     """Keep master weights and optimizer state on the host."""
@@ -247,11 +264,11 @@ class Run:
     """The run's folder; unset, one under runs/ named after the settings."""
     fresh: bool = False
     """Start over, and keep the old run beside the new."""
-    save_every: int = 20
+    save_every: Whole = 20
     """Steps between checkpoints, with one more at the end; 0 is never."""
-    save_minutes: float = 30.0
+    save_minutes: NonNegative = 30.0
     """Also save after the first step that ends this long after the last checkpoint; 0 goes by steps alone."""
-    keep_checkpoints: int = 2
+    keep_checkpoints: Count = 2
     """How many of the newest checkpoints stay."""
     save_rollouts: bool = False
     """Write every sample trained on to rollouts.jsonl."""
@@ -261,9 +278,9 @@ class Run:
     """Also log to this Weights & Biases project."""
     wandb_name: str | None = None
     """The run's name there; unset, that of its folder."""
-    profile_step: int | None = None
+    profile_step: Count | None = None
     """Record a torch profiler trace of this step."""
-    stall_timeout: float = 480.0
+    stall_timeout: Seconds = 480.0
     """Seconds that a busy rank may go without progress before the job ends."""
     allow: tuple[Literal["evaluation-overlap", "failing-rewards", "fp8-cache", "tokenizer"], ...] = ()
     """Go on in spite of these checks. Each one's error names it."""
@@ -277,17 +294,17 @@ class Planning:
 
     plan: bool = False
     """Print the layout, its memory and its time, and exit."""
-    gpus: int | None = None
+    gpus: Processes | None = None
     """With --plan: how many GPUs to plan for."""
     gpu: str | None = None
     """With --plan: a name such as A100-80G, H100 or H20, or a size such as 48G."""
-    network_gbps: float | None = None
+    network_gbps: Positive | None = None
     """Gbit/s between machines, for each machine; unset, 200 for each of its GPUs."""
-    expect_tokens: int | None = None
+    expect_tokens: Count | None = None
     """The mean answer, for the time model; unset, as measured, or Countdown's, or a quarter of the limit."""
-    expect_trained_tokens: int | None = None
+    expect_trained_tokens: Count | None = None
     """The mean answer in the groups that are trained on, likewise; unset, as measured, or as the one above."""
-    expect_flat: float | None = None
+    expect_flat: ShareBelowOne | None = None
     """The share of flat groups, likewise; unset, as measured, or Countdown's, or 0.4."""
     force: bool = False
     """Run a job that the planner finds too large for the memory."""
@@ -426,29 +443,9 @@ def parse(description: str | None = None, args: list[str] | None = None) -> Conf
     return Config(**{name: value for name, value in values.items() if name in typed or value != start[name]})
 
 
-POSITIVE = """
-    reward_workers reward_timeout prompts_per_step group_size max_prompt_tokens max_new_tokens top_p steps epochs
-    advantage_clip reward_clip importance_cap minibatches adam_eps max_grad_norm eval_prompts eval_samples gpus
-    eval_top_p eval_max_new_tokens engine_tp tp cp ep tokens_per_gpu keep_checkpoints profile_step stall_timeout
-    network_gbps trust_region
-    reward_concurrency expect_tokens expect_trained_tokens
-    lora_rank lora_alpha max_turns tool_workers tool_timeout tool_output_chars episode_workers max_episodes
-    thinking_budget passes
-""".split()
-LIMITS = {
-    **dict.fromkeys(["gpus", "reward_workers", "episode_workers"], 1024),
-    **dict.fromkeys(["group_size", "eval_samples", "reward_concurrency", "tool_workers"], 2**14),
-    **dict.fromkeys(["prompts_per_step", "max_prompt_tokens", "max_new_tokens", "eval_max_new_tokens"], 2**24),
-    **dict.fromkeys(["tokens_per_gpu", "top_k", "eval_top_k"], 2**24),
-    **dict.fromkeys(["reward_timeout", "tool_timeout", "stall_timeout"], 10**9),
-    "trust_region": 1,
-    "min_lr_ratio": 1,
-    "passes": 64,
-    "lora_rank": 4096,
-    "seed": 2**64,
-}
-ANY_OTHER_LIMIT = 10**15  # of a whole number
-MOST_SAMPLES = 2**22  # under way at once
+@cache
+def _validator(name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(TYPES[name], config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -456,97 +453,36 @@ def _checked(name: str, value: Any) -> Any:
     flag = "--" + name.replace("_", "-")
     if name not in TYPES:
         raise UserError(f"there is no flag {flag}. See --help.")
-    value = _as_type(flag, value, TYPES[name])
-    if name in POSITIVE and value is not None and not value > 0:
-        raise UserError(f"{flag} must be above 0, not {value}.")
-    if isinstance(value, int | float) and name != "pass_reward" and not 0 <= value < math.inf:
-        raise UserError(f"{flag} must be a finite number of at least 0, not {value}.")
-    limit = LIMITS.get(name, ANY_OTHER_LIMIT if isinstance(value, int) else math.inf)
-    if isinstance(value, int | float) and value > limit:
-        raise UserError(f"{flag} is over its limit of {limit:,}. Lower it.")
-    if name in ("chat_template_kwargs", "engine_args") and not _is_json_object(value):
-        raise UserError(f"""{flag} must be a JSON object, such as '{{"key": true}}', not {value!r}.""")
-    return value
+    if get_origin(TYPES[name]) is tuple and not isinstance(value, list | tuple):
+        value = [value]
+    try:
+        return _validator(name).validate_python(_as_on_the_command_line(value))
+    except ValidationError as error:
+        raise UserError(f"{flag} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
 
 
-def _as_type(flag: str, value: Any, kind: Any) -> Any:
-    """A Python caller's value as the command line would give it."""
-    options = get_args(kind)
-    if NoneType in options:
-        return None if value is None else _as_type(flag, value, options[0])
-    if get_origin(kind) is Literal:
-        if value not in options:
-            raise UserError(f"{flag} is one of {', '.join(options)}, not {value!r}.")
-        return value
-    if get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        if ... not in options and len(items) != len(options):
-            raise UserError(f"{flag} takes {len(options)} values, not {value!r}.")
-        return tuple(_as_type(flag, item, options[0]) for item in items)
-    if kind is str and isinstance(value, str | os.PathLike):
+def _as_on_the_command_line(value: Any) -> Any:
+    """A Python caller may pass lists, paths and NumPy's numbers."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_on_the_command_line, value))
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind is int and isinstance(value, Integral) and not isinstance(value, bool):
-        return int(value)
-    if kind is float and isinstance(value, Real) and not isinstance(value, bool):
-        return float(value)
-    raise UserError(f"{flag} must be of the type {kind.__name__}, not {type(value).__name__}.")
+    return value.item() if hasattr(value, "item") else value
 
 
 def _check_together(config: Config) -> None:
-    rules = {
-        "--data needs at least one source, unless --eval-data has one.": bool(config.data or config.eval_data),
-        "--top-p and --eval-top-p must be at most 1.": max(config.top_p, config.eval_top_p) <= 1,
-        "--pass-rate takes a low and a high share from 0 to 1.": 0 <= config.pass_rate[0] <= config.pass_rate[1] <= 1,
-        "--adam-betas must each be at least 0 and below 1.": all(0 <= beta < 1 for beta in config.adam_betas),
-        "--pass-reward must be a finite number.": math.isfinite(config.pass_reward),
-        "--stop cannot take an empty string.": all(config.stop),
-        "--stop and --prefill must be valid UTF-8.": not re.search(
-            "[\ud800-\udfff]", "".join([*config.stop, config.prefill])
-        ),
-        "--lora-alpha needs --lora-rank.": bool(config.lora_rank) or config.lora_alpha == Config.lora_alpha,
-        "--teacher-coef needs --teacher.": bool(config.teacher) or config.teacher_coef == Config.teacher_coef,
-        "--thinking-budget must leave room to answer: keep it below --max-new-tokens.": (config.thinking_budget or 0)
-        < config.max_new_tokens,
-        "--min-lr-ratio needs an --lr-decay.": not config.min_lr_ratio or config.lr_decay != "constant",
-        "--expect-flat must be below 1.": (config.expect_flat or 0) < 1,
-        "--dual-clip must be above 1.": config.dual_clip is None or config.dual_clip > 1,
-    }
-    for message, holds in rules.items():
-        if not holds:
-            raise UserError(message)
-
-
-def check_for_training(config: Config) -> None:
-    """Refuse values that rollout.py accepts, but from which nothing can be learned."""
-    if not config.data:
-        raise UserError("--data needs at least one source.")
-    if config.temperature < 0.01:
-        raise UserError("training needs a --temperature of at least 0.01, so that a group's answers differ.")
-    if config.is_sft:
-        for name in "temperature", "top_p", "top_k", "kl_coef", "teacher", "lend", "negative_weight":
-            if (value := getattr(config, name)) != DEFAULTS[name]:
-                raise UserError(f"--loss sft trains on written answers, so {as_flag(name, value)} cannot apply.")
-    if config.replay or config.is_sft:
-        return
-    if config.reward == ("none",) and not config.teacher:
-        raise UserError("--reward none leaves nothing to learn from. Name a --teacher, or a reward.")
-    if config.group_size < 2 and not config.teacher:
-        raise UserError("GRPO compares answers within a group, so --group-size must be at least 2.")
-    if config.group_size < 2 and config.reward != ("none",):
-        raise UserError("with --group-size 1 a reward has no effect. Pass --reward none, or a larger --group-size.")
-    if config.given.get("skip_flat") and not config.drops_flat_groups:
-        keeper = "--teacher" if config.teacher else "--keep-flat-groups"
-        raise UserError(f"--skip-flat avoids flat groups, and {keeper} keeps them. Leave one out.")
-    if config.minibatch_count > config.prompts_per_step * config.group_size:
-        raise UserError("--minibatches is above the number of samples in a batch. Lower it.")
-    batches = min(config.max_staleness + 1, config.steps or (config.max_staleness + 1 if config.epochs else 100))
-    if config.prompts_per_step * config.group_size * batches > MOST_SAMPLES:
-        raise UserError(
-            f"--prompts-per-step x --group-size x (--max-staleness + 1) is over the limit of {MOST_SAMPLES:,} samples "
-            "under way. Lower one of them."
-        )
+    if not (config.data or config.eval_data):
+        raise UserError("--data needs at least one source, unless --eval-data has one.")
+    if config.pass_rate[0] > config.pass_rate[1]:
+        raise UserError("--pass-rate takes a low share, and then a high one.")
+    if config.lora_alpha != Config.lora_alpha and not config.lora_rank:
+        raise UserError("--lora-alpha needs --lora-rank.")
+    if config.teacher_coef != Config.teacher_coef and not config.teacher:
+        raise UserError("--teacher-coef needs --teacher.")
+    if config.thinking_budget and config.thinking_budget >= config.max_new_tokens:
+        raise UserError("--thinking-budget must leave room to answer: keep it below --max-new-tokens.")
+    if config.min_lr_ratio and config.lr_decay == "constant":
+        raise UserError("--min-lr-ratio needs an --lr-decay.")
 
 
 def as_flag(name: str, value: Any) -> str:
@@ -555,10 +491,3 @@ def as_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return f"--{flag}" if value else f"--no-{flag}"
     return f"--{flag} {value}"
-
-
-def _is_json_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False

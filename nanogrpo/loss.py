@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nanogrpo.config import Config
-from nanogrpo.errors import UserError
 from nanogrpo.sample import Sample
 
 
@@ -198,8 +197,3 @@ def mean_weights(lengths: Tensor, tokens: int, samples: int, config: Config) -> 
     if config.loss_mean == "constant":  # Dr. GRPO: no sample's length changes any weight
         return torch.full_like(lengths, 1 / (samples * config.max_new_tokens))
     return torch.full_like(lengths, 1 / tokens)  # DAPO
-
-
-def check_loss(config: Config) -> None:
-    if config.loss not in LOSSES:
-        raise UserError(f"there is no --loss {config.loss}. Choose one of {', '.join(LOSSES)}, or add it to loss.py.")

@@ -9,13 +9,12 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from enum import Enum
-from fractions import Fraction
 from functools import cached_property
 from pathlib import PurePath
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Any, NamedTuple
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from nanogrpo.data.readers import fold
 from nanogrpo.environment.imports import explain, find_function, outgoing
@@ -28,9 +27,6 @@ OURS = {"response", "last_turn", "prompt", "finished", "response_tokens", "max_n
 LIVE = {"state", "environment", "environments", "episode_reward"}  # these exist only in an episode's own worker
 TRL = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 VERL = {"data_source", "solution_str", "ground_truth", "extra_info"}
-
-TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-WRONG_TYPE = (ValueError, TypeError, KeyError, SyntaxError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -173,9 +169,11 @@ def _option(target: str, function: Callable[..., Any], key: str, text: str) -> t
             hint = eval(hint, vars(inspect.getmodule(function)))
     if hint is inspect.Parameter.empty or isinstance(hint, str):  # `scale=1` does not rule out 0.5
         hint = type(default) if isinstance(default, bool | str | PurePath | Enum) else Any
+    if hint is Any or (default is None and text in ("None", "null")):
+        return key, _untyped(text)
     try:
-        return key, _typed(text, Union[hint, None] if default is None else hint)  # noqa: UP007
-    except WRONG_TYPE:
+        return key, _typed(text, hint)
+    except ValueError:
         kind = inspect.formatannotation(hint)
         raise UserError(f"the reward {target} takes {key} as {kind}, and not {text}. Change that option.") from None
 
@@ -189,30 +187,22 @@ def _from_environment(target: str, text: str) -> str:
 
 
 def _typed(text: str, hint: Any) -> Any:
-    kind, inner = get_origin(hint) or hint, get_args(hint)
-    if kind is Annotated:
-        return _typed(text, inner[0])
-    if kind in (Union, UnionType):
-        for one in sorted(inner, key=lambda one: (one is not NoneType, one is str, one is bool)):  # text takes all
-            with contextlib.suppress(*WRONG_TYPE):
-                return _typed(text, one)
+    """The first reading that the type takes. It stays text only if no other reading fits."""
+    try:
+        validator = TypeAdapter(hint)
+    except PydanticUserError:  # a class of the user's own
+        return _untyped(text)
+    readings = [getattr(hint, "__members__", {}).get(text, text)]  # an Enum's member may be named
+    for parse in json.loads, ast.literal_eval:
+        with contextlib.suppress(ValueError, SyntaxError):
+            readings.append(parse(text))
+    values = []
+    for reading in readings:
+        with contextlib.suppress(ValidationError):
+            values.append(validator.validate_python(reading, strict=isinstance(reading, bool)))  # true is no number
+    if not values:
         raise ValueError(text)
-    if kind is Literal:
-        return {str(choice): choice for choice in inner}[text]
-    if kind is NoneType:
-        return {"None": None, "null": None}[text]
-    if kind is bool:
-        return TRUTH[text.lower()]
-    if kind is int:  # also 1e3
-        return int(number) if (number := Decimal(text)) == int(number) else int(text)
-    if kind in (list, tuple, set, frozenset, dict):
-        value = ast.literal_eval(text) if isinstance(value := _untyped(text), str) else value
-        return kind(value if isinstance(value, dict if kind is dict else list | tuple | set) else None)
-    if inspect.isclass(kind) and issubclass(kind, Enum):
-        return {name: one for one in kind for name in (one.name, str(one.value))}[text]
-    if inspect.isclass(kind) and issubclass(kind, str | float | Decimal | Fraction | PurePath):
-        return kind(text)
-    return _untyped(text)
+    return next((value for value in values if not isinstance(value, str)), values[0])
 
 
 def _untyped(text: str) -> Any:

@@ -23,28 +23,6 @@ FAILED_GROUPS_SHARE = 0.2
 FAILED_CALLS_SHARE = 0.9  # of one tool; below that they may be the model's own mistakes
 
 
-def warn_of_settings(config: Config) -> None:
-    """Settings that are valid, but may not do what was meant."""
-    default = Config()
-
-    def changed(*names: str) -> bool:
-        return any(getattr(config, name) != getattr(default, name) for name in names)
-
-    if config.training_top_k != config.top_k and not config.replay:
-        say(f"sampling with --top-k {config.training_top_k}, since the trainer is told which tokens were kept")
-    clips_against_old = config.loss in ("grpo", "gspo")
-    if (
-        clips_against_old
-        and config.minibatch_count * config.passes == 1
-        and changed("clip_low", "clip_high", "dual_clip")
-    ):
-        say("warning: with one minibatch the ratio is 1, so the clips do nothing. Raise --minibatches.")
-    if config.eval_samples > 1 and not config.eval_temperature:
-        say("warning: greedy samples are all alike. Give --eval-samples an --eval-temperature above 0.")
-    if config.replay and changed("data", "eval_data", "reward", "epochs", "rollout_gpus"):
-        say("warning: a replay takes its batches from the file, once. Flags for data, rewards and engines do nothing.")
-
-
 def check_engines(gaps: dict[int, float], config: Config, plan: Plan) -> None:
     """`gaps` are from engine_check.py, by each engine's first rank."""
     uses_fp8 = plan.kv_dtype or plan.engine_weights or "fp8" in config.engine_args

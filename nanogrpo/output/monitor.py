@@ -18,10 +18,11 @@ from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.output import metrics, rollouts
 from nanogrpo.output.diagnosis import Diagnosis
-from nanogrpo.output.guards import Guards, check_engines, warn_of_settings
+from nanogrpo.output.guards import Guards, check_engines
 from nanogrpo.output.outdir import OutDir, keep_checkpoint
 from nanogrpo.output.terminal import Display, Status, say
 from nanogrpo.output.timeline import Span, Timeline, append_to_trace
+from nanogrpo.planning.checks import warn_of_settings
 from nanogrpo.queues import Progress
 from nanogrpo.sample import Group, Score
 from nanogrpo.scheduler import Scheduler

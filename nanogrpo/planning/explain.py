@@ -6,11 +6,12 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from nanogrpo.config import Config, as_flag, check_for_training
+from nanogrpo.config import Config, as_flag
 from nanogrpo.errors import UserError
 from nanogrpo.families import Shape, count_parameters
 from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
+from nanogrpo.planning.checks import check_for_training
 from nanogrpo.planning.disk import checkpoint_bytes, peak_bytes
 from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import EXPERT_IMBALANCE, HEADROOM_SHARE, Memory, total

@@ -17,7 +17,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import Commits, pin_base, weight_checksums
-from nanogrpo.config import MOST_SAMPLES, Config
+from nanogrpo.config import Config
 from nanogrpo.coordinator import Coordinator
 from nanogrpo.data.chat import Template, end_of_turn, text_of
 from nanogrpo.data.demonstrations import AssistantTurns
@@ -33,6 +33,7 @@ from nanogrpo.output.monitor import Monitor
 from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, keep_checkpoint, stored_record
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
+from nanogrpo.planning.checks import MOST_SAMPLES
 from nanogrpo.planning.disk import check_disk
 from nanogrpo.planning.hardware import Hardware
 from nanogrpo.policy import pretrained

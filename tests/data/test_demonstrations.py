@@ -9,11 +9,12 @@ import pytest
 import transformers
 
 from launch import REWARDS, lines, run_many
-from nanogrpo.config import Config, check_for_training
+from nanogrpo.config import Config
 from nanogrpo.data.chat import Template, decode
 from nanogrpo.data.demonstrations import AssistantTurns
 from nanogrpo.data.sources import load_data
 from nanogrpo.errors import UserError
+from nanogrpo.planning.checks import check_for_training
 from nanogrpo.tiny import TEMPLATE, save_rows
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}

@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from launch import lines, run_many, task
-from nanogrpo.config import Config, check_for_training
+from nanogrpo.config import Config
 from nanogrpo.data.skip_flat import FlatPrompts
 from nanogrpo.errors import UserError
+from nanogrpo.planning.checks import check_for_training
 from nanogrpo.sample import Group, Prompt, Score
 
 PROMPTS = [Prompt(name, None, "", None, "set") for name in ("always flat", "never flat", "flat until epoch 5")]

@@ -81,7 +81,18 @@ def test_an_option_arrives_as_the_type_that_its_parameter_asks_for():
 
 
 @pytest.mark.parametrize(
-    "text", ["count=1.5", "count=inf", "share=half", "strict=maybe", "verbose=2", "limit=x", "level=3", 'words="ab"']
+    "text",
+    [
+        "count=1.5",
+        "count=true",
+        "count=inf",
+        "share=half",
+        "strict=maybe",
+        "verbose=2",
+        "limit=x",
+        "level=3",
+        'words="ab"',
+    ],
 )
 def test_an_option_of_another_type_is_refused(text):
     with pytest.raises(UserError, match="takes {} as .*, and not {}".format(*text.split("="))):

@@ -9,8 +9,9 @@ import torch
 import compare
 import tiny
 from launch import lines, run_many, task
-from nanogrpo.config import Config, check_for_training
+from nanogrpo.config import Config
 from nanogrpo.errors import UserError
+from nanogrpo.planning.checks import check_for_training
 from nanogrpo.planning.explain import explain
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.memory import Memory, total

@@ -12,13 +12,13 @@ import transformers
 
 import tiny
 from launch import ROOT
-from nanogrpo.config import DEFAULTS, Config, check_for_training, parse
+from nanogrpo.config import DEFAULTS, Config, parse
 from nanogrpo.errors import UserError, printable, say_error
-from nanogrpo.loss import check_loss
-from nanogrpo.output.guards import Guards, warn_of_settings
+from nanogrpo.output.guards import Guards
 from nanogrpo.output.outdir import OutDir, default_out
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.timeline import Timeline
+from nanogrpo.planning.checks import check_for_training, warn_of_settings
 from nanogrpo.policy import pretrained
 from nanogrpo.sample import Group, Prompt, Score
 
@@ -49,7 +49,6 @@ def test_a_senseless_flag_is_named(flags):
     with pytest.raises(UserError, match=flags.split()[0].strip("-")):
         config = parse(args=flags.split())
         check_for_training(config)
-        check_loss(config)
 
 
 @pytest.mark.parametrize(
