@@ -139,7 +139,7 @@ def ours(run: Run, lr: float, seed: int, lead: int = 0, sharpen: bool = False, *
     patches += [patch.object(Trainer, "step", step), patch.object(Scheduler, "batch_is_ready", all_are_scored)]
     patches += [
         patch("nanogrpo.runtime.engine_check.CHECKED_VERSIONS", 0),
-        patch("nanogrpo.output.monitor.Monitor.view"),
+        patch("nanogrpo.output.training.TrainingMonitor.view"),
     ]
     if lead:
         patches.append(patch.object(Scheduler, "adjust_lead", lambda self: setattr(self, "lead", lead)))

@@ -18,7 +18,7 @@ from nanogrpo.data.chat import opened_thinking
 from nanogrpo.environment.episodes import Ending, Episodes
 from nanogrpo.environment.reward_calls import TrainerState, attempt_of
 from nanogrpo.environment.scoring import Scorer
-from nanogrpo.output.monitor import Monitor
+from nanogrpo.output.training import TrainingMonitor
 from nanogrpo.packing import split
 from nanogrpo.queues import (
     Abandoned,
@@ -43,7 +43,7 @@ from nanogrpo.scheduler import Scheduler
 class Coordinator:
     scheduler: Scheduler
     engine_check: EngineCheck
-    monitor: Monitor
+    monitor: TrainingMonitor  # rollout.py has a RolloutMonitor, which meets no event of training
     supervisor: Supervisor
     commits: Commits
     architecture: PreTrainedConfig
@@ -114,10 +114,10 @@ class Coordinator:
             case Phase(name):
                 self.monitor.entered(rank, name, at)
             case Signalled(number) if not (scheduler.stopping or self.signal_number):
-                self.monitor.say(f"{signal.Signals(number).name}: stopping")
+                self.monitor.status.say(f"{signal.Signals(number).name}: stopping")
                 self.signal_number = number
             case Note(text):
-                self.monitor.say(text)
+                self.monitor.status.say(text)
             case Warning():
                 self.monitor.guards.warn(*event.args)
             case Exception():

@@ -344,34 +344,3 @@ class Scheduler:
     def kv_cost(self, sample: Sample) -> int:
         """Running samples are half-way on average."""
         return int(self.plan.cached(max(len(sample), len(sample.prompt_tokens) + self.mean_length / 2)))
-
-    def describe_work(self) -> str:
-        """For the status line."""
-        if self.training:
-            return "starting" if self.starting else f"step {self.taken}: training"
-        if self.open_evaluation:
-            total = len(self.evaluation)
-            return f"step {self.version}: evaluating, {total - self.open_evaluation}/{total} prompts"
-        if self.exhausted or self.stopping:
-            return "saving"
-        samples = [sample for group in self.next_batch for sample in group.samples.values()]
-        finished = sum(sample.id not in self.requests and sample.id not in self.episodes for sample in samples)
-        phase = "generating" if finished < len(samples) else "scoring"
-        return f"step {self.taken + 1}: {phase}, {finished}/{len(samples)} samples"
-
-    def bottleneck(self) -> str:
-        """What a rank with nothing to do is waiting for. The names are keys of timeline.ADVICE."""
-        if self.open_evaluation:
-            return "evaluation"
-        if self.exhausted or self.stopping:
-            return "the end"
-        if self.training and self.config.max_staleness == 0:
-            return "on-policy"
-        if self.batch_is_ready:
-            return "trainers"
-        unscored = [id for group in self.next_batch if not group.outcome for id in group.samples if id in self.unscored]
-        if 2 * sum(id in self.episodes and id not in self.open_turns for id in unscored) >= len(unscored) > 0:
-            return "tools"
-        if not any(id in self.requests or id in self.episodes for id in unscored):
-            return "rewards"
-        return "generation" if not self.config.lend and not self.training else "long answers"

@@ -11,6 +11,7 @@ import pytest
 
 import tiny
 from nanogrpo.config import Config
+from nanogrpo.output.timeline import bottleneck
 from nanogrpo.queues import Generate, Load, Progress, Stop, Train, Wake
 from nanogrpo.sample import Decoding, Prompt, Sample, Score
 from nanogrpo.scheduler import Scheduler
@@ -230,10 +231,10 @@ def test_an_episodes_turns_go_to_one_engine_and_between_them_the_wait_is_named()
 
     given = turns(range(16))
     assert [{sample.episode // 4 for sample in given[rank]} for rank in (0, 1)] == [{0, 2}, {1, 3}]
-    assert scheduler.bottleneck() != "tools"
+    assert bottleneck(scheduler) != "tools"
     for rank, samples in given.items():
         scheduler.progress(rank, Progress(finished=samples))
-    assert scheduler.bottleneck() == "tools" and list(turns(sample.episode for sample in given[1])) == [1]
+    assert bottleneck(scheduler) == "tools" and list(turns(sample.episode for sample in given[1])) == [1]
 
 
 def test_the_oldest_answers_go_on_while_their_lender_trains():

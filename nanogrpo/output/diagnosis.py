@@ -12,6 +12,7 @@ from statistics import fmean, variance
 from typing import Any, NamedTuple
 
 from nanogrpo.config import Config
+from nanogrpo.data.chat import opened_thinking
 from nanogrpo.output.metrics import kind_of
 from nanogrpo.sample import Group
 
@@ -21,6 +22,8 @@ WITHIN_REACH = 0.7  # prompts are not too hard if under this share of the first 
 COLLAPSED_ENTROPY = 0.1  # of the first step's
 # The root mean square of a step's change of the weights. Adam makes it about a quarter of the learning rate.
 LEAST_UPDATE = 2e-8
+MANY_TRUNCATED = 0.1
+MANY_DROPPED = 0.25
 
 
 class MeanReward(NamedTuple):
@@ -47,6 +50,8 @@ class Diagnosis:
         self.best: MeanReward | None = None
         self.latest: MeanReward | None = None
         self.steps: list[dict[str, Any]] = []
+        self.outcomes: Counter[str | None] = Counter()  # of all groups
+        self.ends_in_thought: deque[bool] = deque(maxlen=1000)  # of recent samples
 
     @property
     def nothing_is_left(self) -> bool:
@@ -67,6 +72,11 @@ class Diagnosis:
     def _count(self, group: Group) -> None:
         samples = group.samples.values()
         self.step = min(sample.version for sample in samples)
+        self.outcomes[group.outcome] += 1
+        opening = opened_thinking(group.prompt.text.removesuffix(self.config.prefill)) + self.config.prefill
+        for id, sample in group.samples.items():
+            is_thinking = "<think>" in (opening + group.responses[id]).rpartition("</think>")[2]
+            self.ends_in_thought.append(is_thinking and not sample.finished)
         if group.outcome != "failed":
             self.lowest, self.highest = min(self.lowest, *group.rewards), max(self.highest, *group.rewards)
             self._add_reward(fmean(group.rewards))
@@ -101,6 +111,18 @@ class Diagnosis:
             for name, value in constant.items():
                 found.append(f"the reward {name} has been {value:g} for every answer, so it teaches nothing.")
         return [f"not learning: {text}" for text in found if text]
+
+    def waste(self) -> list[str]:
+        """Of tokens that were generated and taught little."""
+        found = []
+        dropped = 1 - self.outcomes["kept"] / self.outcomes.total() if self.outcomes else 0
+        if dropped >= MANY_DROPPED:
+            found.append(f"{dropped:.0%} of the groups were generated and then dropped: see responses.txt.")
+        in_thought = fmean(self.ends_in_thought or [0])
+        if in_thought >= MANY_TRUNCATED and not self.config.thinking_budget:
+            advice = f"try --thinking-budget {self.config.max_new_tokens * 3 // 4}"
+            found.append(f"{in_thought:.0%} of the answers were truncated in mid-thought: {advice}.")
+        return found
 
     def _collapse(self) -> str | None:
         best, latest = self.best, self.latest

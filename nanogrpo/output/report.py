@@ -29,7 +29,7 @@ PANELS = {
         "response_length": "trained on",
         "response_length_max": "longest",
     },
-    "Share cut off": {"sampled_cut_off_share": "all samples", "cut_off_share": "trained on"},
+    "Share truncated": {"sampled_cut_off_share": "all samples", "cut_off_share": "trained on"},
     "Entropy": {"entropy": "nats a token"},
     "KL and log-prob gap": {"kl": "KL to the reference", "logprob_gap": "gap to the sampler"},
     "Gradient norm": {"grad_norm": "before clipping"},

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from nanogrpo.layout import Plan
+from nanogrpo.scheduler import Scheduler
 
 # What lost time is called in the verdict, and what tends to help.
 ADVICE = {
@@ -89,6 +90,12 @@ class Timeline:
         largest = max(losses, key=losses.__getitem__, default=None)
         return largest if largest and losses[largest] >= NOTABLE_LOSS * sum(self.seconds.values()) else None
 
+    def findings(self, lines: list[dict[str, Any]]) -> list[str]:
+        """`lines` are recent metrics."""
+        waits_for_tools = (loss := self.largest_loss()) and loss[1] == "tools"
+        found = self.verdict(), self.empty_engines(lines), _slowest_tool(lines) if waits_for_tools else None
+        return list(filter(None, found))
+
     def verdict(self) -> str:
         lost = sum(seconds for (_, name), seconds in self.seconds.items() if name in ADVICE)
         headline = f"Ranks were generating or training {1 - lost / (sum(self.seconds.values()) or 1):.0%} of the time."
@@ -102,7 +109,7 @@ class Timeline:
         return f"{headline} The largest loss: {who} {what.replace(' ', f' {share:.0%} of their time ', 1)}. {advice}"
 
     def empty_engines(self, lines: list[dict[str, Any]]) -> str | None:
-        """No rank looks idle then, yet a decode step reads all weights for a few tokens. `lines` are recent metrics."""
+        """No rank looks idle then, yet a decode step reads all weights for a few tokens."""
         decoding = [line for line in lines if line["generated_tokens"] and "kv_cache_use" in line]
         generating = sum(seconds for (_, name), seconds in self.seconds.items() if name == "generating")
         if not decoding or generating < 0.25 * sum(self.seconds.values()):
@@ -113,6 +120,32 @@ class Timeline:
             return None
         found = f"Engines were busy but nearly empty: {samples:.0f} samples at a time, in {cache:.0%} of their cache."
         return f"{found} Raise --max-staleness or --prompts-per-step."
+
+
+def bottleneck(scheduler: Scheduler) -> str:
+    """What a rank with nothing to do is waiting for. The names are keys of ADVICE."""
+    if scheduler.open_evaluation:
+        return "evaluation"
+    if scheduler.exhausted or scheduler.stopping:
+        return "the end"
+    if scheduler.training and scheduler.config.max_staleness == 0:
+        return "on-policy"
+    if scheduler.batch_is_ready:
+        return "trainers"
+    unscored = [
+        id for group in scheduler.next_batch if not group.outcome for id in group.samples if id in scheduler.unscored
+    ]
+    if 2 * sum(id in scheduler.episodes and id not in scheduler.open_turns for id in unscored) >= len(unscored) > 0:
+        return "tools"
+    if not any(id in scheduler.requests or id in scheduler.episodes for id in unscored):
+        return "rewards"
+    return "generation" if not scheduler.config.lend and not scheduler.training else "long answers"
+
+
+def _slowest_tool(lines: list[dict[str, Any]]) -> str:
+    seconds = {key: value for line in lines for key, value in line.items() if key.startswith("tool_seconds/")}
+    slowest = max(seconds, key=seconds.__getitem__, default="")
+    return slowest and f"The slowest is {slowest.partition('/')[2]}, at {seconds[slowest]:.1f} s a call."
 
 
 def append_to_trace(path: Path, spans: list[Span], plan: Plan) -> None:

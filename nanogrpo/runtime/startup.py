@@ -29,10 +29,11 @@ from nanogrpo.environment.episodes import Episodes
 from nanogrpo.environment.scoring import Scorer, correctness_of
 from nanogrpo.errors import STOP_SIGNALS, UserError
 from nanogrpo.layout import Plan
-from nanogrpo.output.monitor import Monitor
+from nanogrpo.output.monitor import RolloutMonitor, Sources
 from nanogrpo.output.outdir import LORA, START_OVER, OutDir, default_out, keep_checkpoint, stored_record
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.output.terminal import say
+from nanogrpo.output.training import TrainingMonitor
 from nanogrpo.planning.checks import MOST_SAMPLES
 from nanogrpo.planning.disk import check_disk
 from nanogrpo.planning.hardware import Hardware
@@ -81,8 +82,7 @@ class Startup:
     epoch_size: int = 0
     users_files: list[Path] = field(default_factory=list)  # those that shape what is learned
     inputs: dict[str, str] = field(default_factory=dict)  # digests of what else may change between two starts
-    functions: dict[str, list[str]] = field(default_factory=dict)  # the rewards' names, by source
-    unsampled: dict[str, int] = field(default_factory=dict)
+    sources: Sources = field(default_factory=Sources)
     flat_prompts: FlatPrompts | None = None
 
     def coordinate(self, hardware: Hardware) -> int:
@@ -116,19 +116,11 @@ class Startup:
         if config.lora_rank and self.plan.trainers:
             pin_base(config, out.path)
         on_error = partial(self.post, 0)
-        monitor = Monitor(
-            config,
-            self.plan,
-            scheduler,
-            out,
-            hardware.flops,
-            self.functions,
-            self.unsampled,
-            on_error,
-            self.flat_prompts,
-        )
-        if monitor.has_evaluated():
-            scheduler.skip_evaluation()
+        monitor: Any
+        if self.plan.trainers:
+            monitor = TrainingMonitor(scheduler, out, self.sources, on_error, hardware.flops, self.flat_prompts)
+        else:
+            monitor = RolloutMonitor(scheduler, out, self.sources, on_error)
         commits = Commits(config, out.path, self.plan.trainers, out.identity or {})
         check = EngineCheck(scheduler)
         coordinator = Coordinator(
@@ -256,8 +248,8 @@ class Startup:
         self.users_files += sorted({file for one in (scorer, self.episodes) if one for file in one.pool.users_files})
         self.epoch_size = data.epoch_size
         self.inputs |= {f"the evaluation set {name}": digest for name, digest in data.evaluation_digests.items()}
-        self.functions = {source: [one.name for one in some] for source, some in scorer.functions.items()}
-        self.unsampled = data.unsampled
+        functions = {source: [one.name for one in some] for source, some in scorer.functions.items()}
+        self.sources = Sources(functions, data.unsampled)
         return data
 
     def open_folder(self, data: dict[str, Any]) -> OutDir:

@@ -15,8 +15,9 @@ from nanogrpo.checkpoint import Commits, checkpoint_folder, checkpoint_steps
 from nanogrpo.config import Config
 from nanogrpo.errors import UserError
 from nanogrpo.output import rollouts
-from nanogrpo.output.monitor import Monitor
+from nanogrpo.output.monitor import Sources
 from nanogrpo.output.outdir import OutDir
+from nanogrpo.output.training import TrainingMonitor
 from nanogrpo.packing import split
 from nanogrpo.queues import Exit, QueueClient, QueueServer, in_pieces
 from nanogrpo.sample import Group, Prompt, Sample, Score
@@ -111,10 +112,8 @@ def test_a_checkpoint_waits_for_its_rollouts_and_not_for_a_slow_tracker(tmp_path
     monkeypatch.setattr(rollouts, "append", lambda *_: disk.wait(60))
     scheduler = Scheduler(config, plan, None, last_step=9, step=1)
     scheduler.groups = [long_group()]
-    monitor, commits = (
-        Monitor(config, plan, scheduler, out, None, {}, {}, errors.append),
-        Commits(config, tmp_path, 1, {}),
-    )
+    monitor = TrainingMonitor(scheduler, out, Sources(), errors.append)
+    commits = Commits(config, tmp_path, 1, {})
     monitor.view(network.wait, 60)
     commits.trained(1, 1, monitor.trained(dict(STATS), time.time() + 1))
     checkpoint_folder(tmp_path, 1, partial=True).mkdir(parents=True)

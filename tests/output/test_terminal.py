@@ -8,7 +8,7 @@ import pytest
 import tiny
 from nanogrpo.config import Config
 from nanogrpo.output import terminal
-from nanogrpo.output.monitor import Monitor
+from nanogrpo.output.lines import describe_work
 from nanogrpo.queues import Generate, Progress
 from nanogrpo.sample import Prompt, Score
 from nanogrpo.scheduler import Scheduler
@@ -37,11 +37,10 @@ def test_the_status_follows_a_step_through_its_phases():
     prompt = Prompt("a", np.ones(2, np.int32), "", None, "source")
     config = Config(prompts_per_step=1, group_size=2, max_staleness=0, eval_every=0)
     scheduler = Scheduler(config, tiny.make_plan(engine="vllm"), lambda position: prompt, last_step=3)
-    monitor = SimpleNamespace(scheduler=scheduler, micro_batches=(3, 8))
     seen = []
 
     def look():
-        seen.append(Monitor.describe_work(monitor))
+        seen.append(describe_work(scheduler, micro_batches=(3, 8)))
 
     look()
     scheduler.trained()
