@@ -19,7 +19,8 @@ from typing import Any
 import tyro
 
 from bench.jobs import ROOT, python
-from nanogrpo.tiny import save_rows, save_tokenizer, teach
+from nanogrpo.tiny import save_tokenizer, teach
+from testbed.rows import save_rows
 
 ADAPTERS = ROOT / "examples/adapters"
 CALLS = [{"name": "add", "arguments": {"number": number}} for number in range(1, 4)]

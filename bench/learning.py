@@ -30,10 +30,10 @@ from nanogrpo.errors import UserError, quiet_libraries
 from nanogrpo.model import Policy
 from nanogrpo.policy.weights import gather
 from nanogrpo.scheduler import Scheduler
-from nanogrpo.tiny import save_rows
 from nanogrpo.train import train
 from nanogrpo.trainer import Trainer
 from nanogrpo.transformers_engine import TransformersEngine
+from testbed.rows import save_rows
 
 FORWARD_COST = 1.3 / 3  # of a token, in generated tokens. A backward pass costs twice that. See docs/benchmarks.md.
 RATES = 3e-4, 1e-3, 1e-4

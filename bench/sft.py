@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from bench.jobs import MODEL, TRL_ON_CPU, train
-from nanogrpo.tiny import save_rows
+from testbed.rows import save_rows
 
 ROWS_PER_STEP = 2
 WORDS = "the sum of two numbers is even when both are odd so we check each case".split()

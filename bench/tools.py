@@ -10,7 +10,7 @@ from typing import Any
 import tyro
 
 from bench.jobs import python, train
-from nanogrpo.tiny import save_rows
+from testbed.rows import save_rows
 from testbed.tool_task import make_task
 
 

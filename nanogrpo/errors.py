@@ -7,13 +7,10 @@ import os
 import re
 import signal
 import sys
-import threading
-import time
-import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nanogrpo.redaction import redact
 
@@ -70,15 +67,13 @@ def leave(status: int) -> NoReturn:
         os._exit(status)
 
 
-def exit_with_parent(parent: int) -> None:
-    """End this process soon after `parent` ends, even if that was by SIGKILL."""
+def die_with(parent: int) -> None:
+    """Linux kills this process when `parent` ends, even if that was by SIGKILL and this one is stopped."""
+    import torch.multiprocessing
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.25)
+    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
+    if os.getppid() != parent:  # it had ended already
         os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def quiet_libraries() -> None:
@@ -99,13 +94,8 @@ def quiet_libraries() -> None:
 
 def _hide_libraries_warnings() -> None:
     """Those that this project's code or the user's gives still show."""
-    show = warnings.showwarning
-
-    def show_our_own(*args: Any, **kwargs: Any) -> None:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        source = next(frame for frame in frames if frame.f_globals.get("__name__") not in ("warnings", "_py_warnings"))
-        if not is_library(source.f_code.co_filename):
-            show(*args, **kwargs)
+    warnings.filterwarnings("ignore", module=r"(?!nanogrpo|__main__)")
+    warnings.filterwarnings("ignore", category=FutureWarning)  # libraries put these down to their callers
 
     class Logger(logging.Logger):
         def handle(self, record: logging.LogRecord) -> None:
@@ -115,7 +105,6 @@ def _hide_libraries_warnings() -> None:
     def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING or not is_library(record.pathname)
 
-    warnings.showwarning = show_our_own
     logging.setLoggerClass(Logger)
     logging.root.addFilter(is_shown)
 

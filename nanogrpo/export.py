@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import tyro
 from safetensors import SafetensorError
 from safetensors.torch import load, save, save_file
@@ -107,9 +106,7 @@ def write_adapter(
 ) -> None:
     """In peft's format, with the tokenizer and the generation config. `described` is as in a checkpoint's manifest."""
     config = Lora(described["rank"], described["alpha"]).peft_config(described["base"], described["commit"], adapters)
-    if pretrained.has_vision(
-        config_files
-    ):  # vLLM finds the layers under the whole model's names, and peft under either
+    if pretrained.has_vision(config_files):  # vLLM needs the whole model's names, and peft takes either
         adapters = adapters | {_beside_vision(name): tensor.clone() for name, tensor in adapters.items()}
     named = {f"base_model.model.{name}.weight": tensor.contiguous() for name, tensor in adapters.items()}
     with _replacing(target) as partial:
@@ -183,32 +180,21 @@ def export(
         raise UserError(f"{folder} exists. Name a new folder.")
     manifest = read_manifest(checkpoint)
     verify(checkpoint, manifest)
-    reader = dcp.HuggingFaceStorageReader(str(checkpoint))
-    metadata = reader.read_metadata()
-    reader.read_metadata = lambda: metadata  # type: ignore[method-assign]  # or every load would open every file
-
     config_files = pretrained.read_config_files(str(checkpoint))
-
-    def weights(
-        names: Iterable[str] = metadata.state_dict_metadata, dtype: str = dtype
-    ) -> Iterator[tuple[str, Tensor]]:
-        for name in names:
-            stored = metadata.state_dict_metadata[name]
-            if isinstance(stored, dcp.TensorStorageMetadata) and not name.startswith("adam."):
-                state = {name: torch.empty(stored.size)}
-                dcp.load(state, storage_reader=reader, no_dist=True)
-                yield name, state[name].to(getattr(torch, dtype))
-
+    stored = pretrained.StoredWeights(pretrained.weight_files(str(checkpoint)))
+    names = [name for name in stored.pieces if not name.startswith("adam.")]
+    weights = ((name, stored.tensor(name).to(getattr(torch, dtype))) for name in names)
     if not manifest.lora and (model or adapter):
         raise UserError(f"{checkpoint} is no LoRA checkpoint, so it has no base and no adapters. Leave that flag out.")
     if not manifest.lora:
-        config_files = _with_float32_vectors(config_files, weights(_float32_vectors(config_files), "float32"))
-        write_model(weights(), config_files, folder, dtype, {"step": manifest.step})
+        exact = ((name, stored.tensor(name)) for name in _float32_vectors(config_files))
+        config_files = _with_float32_vectors(config_files, exact)
+        write_model(weights, config_files, folder, dtype, {"step": manifest.step})
     elif adapter:
         described = manifest.lora | ({"base": model, "commit": None} if model else {})
-        write_adapter(dict(weights()), described, config_files, folder)
+        write_adapter(dict(weights), described, config_files, folder)
     else:
-        merged = _merged(dict(weights()), manifest.lora, model, dtype)
+        merged = _merged(dict(weights), manifest.lora, model, dtype)
         write_model(merged, config_files, folder, dtype, {"step": manifest.step})
 
 

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import json
 import random
 import re
 import tempfile
@@ -108,8 +107,3 @@ def ensure_search_model(folder: Path) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, contextlib.suppress(OSError):
             save_search_model(Path(scratch, "model")).rename(folder)
-
-
-def save_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path

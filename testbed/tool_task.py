@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nanogrpo.tiny import save_rows, save_tokenizer, teach
+from nanogrpo.tiny import save_tokenizer, teach
+from testbed.rows import save_rows
 
 CALL = {"function": {"name": "look", "arguments": {}}}
 

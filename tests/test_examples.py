@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from launch import REWARDS, ROOT, lines, run, task
-from nanogrpo.tiny import save_rows, save_search_model
+from nanogrpo.tiny import save_search_model
+from testbed.rows import save_rows
 
 
 @pytest.fixture(scope="module")

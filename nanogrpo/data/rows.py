@@ -18,7 +18,7 @@ from nanogrpo.data.demonstrations import AssistantTurns, written_answer
 from nanogrpo.data.format1 import old_target, old_turns
 from nanogrpo.data.readers import MAX_ROW_CHARS, Row, is_arrow
 from nanogrpo.environment.grader import NUMBER, accepted, choice_letters
-from nanogrpo.errors import UserError, exit_with_parent
+from nanogrpo.errors import UserError, die_with
 from nanogrpo.rewards import math_reward
 
 MAX_DEPTH = 100  # of lists and objects inside a row
@@ -168,7 +168,7 @@ def _adopt(reader: RowReader, parent: int) -> None:
     global _reader
     _reader = reader
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    exit_with_parent(parent)
+    die_with(parent)
 
 
 def _read_in_worker(rows: list[NumberedRow]) -> list[Dropped | Slotted]:

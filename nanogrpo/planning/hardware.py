@@ -84,14 +84,9 @@ def cgroup_memory_limits(root: Path = Path("/")) -> list[int]:
         if controllers and "memory" not in controllers.split(","):
             continue
         group = Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
         for folder in group, *group.parents:
-            file = (
-                root
-                / "sys/fs/cgroup"
-                / controllers
-                / folder
-                / ("memory.limit_in_bytes" if controllers else "memory.max")
-            )
+            file = root / "sys/fs/cgroup" / controllers / folder / name
             if file.exists() and (limit := file.read_text().strip()) != "max":
                 limits.append(int(limit))
     return limits

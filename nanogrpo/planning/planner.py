@@ -3,7 +3,7 @@
 import importlib.metadata
 import importlib.util
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from math import ceil
 from typing import Any
@@ -14,7 +14,8 @@ from nanogrpo.config import Config, as_flag
 from nanogrpo.errors import UserError
 from nanogrpo.layout import Plan
 from nanogrpo.planning import decoding
-from nanogrpo.planning.hardware import GIB, GPUS, NODE, Hardware, named_hardware
+from nanogrpo.planning.fixes import find_fixes
+from nanogrpo.planning.hardware import GIB, Hardware
 from nanogrpo.planning.memory import HEADROOM_SHARE, ITEM_BYTES, Memory, Parts, kv_bytes_per_token, total
 from nanogrpo.planning.timing import step_time
 from nanogrpo.scheduler import KV_FILL
@@ -42,7 +43,7 @@ def make_plan(config: Config, architecture: PreTrainedConfig, hardware: Hardware
     phase, missing = planner.shortfall(plan)
     if missing > 0 and not config.force:
         where = "of host memory" if phase == "host" else f"on each {hardware.name} in {phase}"
-        fixes = ", or with ".join(_fixes(planner))
+        fixes = ", or with ".join(find_fixes(config, hardware, training, planner.attempt))
         advice = f"It fits with {fixes}." if fixes else "No change of flags was found that makes it fit."
         raise UserError(
             f"this job is {ceil(10 * missing / GIB) / 10} GiB short {where}. {advice} To try anyway, pass --force."
@@ -318,59 +319,21 @@ class Planner:
         blocks = ceil((longest + self.state_tokens) / KV_BLOCK_TOKENS)
         return (ceil(samples * blocks / KV_FILL) + 3) * KV_BLOCK_TOKENS
 
+    def attempt(self, machine: Hardware, **changes: Any) -> Plan | None:
+        """The plan for another machine and other flags, if it fits."""
+        try:
+            other = Planner(replace(self.config, **changes), self.architecture, machine, self.training)
+            plan = other.best()
+        except UserError:
+            return None
+        return plan if other.shortfall(plan)[1] <= 0 else None
+
     def shortfall(self, plan: Plan) -> tuple[str, float]:
         """The tightest phase, and the bytes that it lacks: 0 or less if the plan fits."""
         missing = {name: total(parts) - self.memory.budget for name, parts in self.memory.phases(plan).items()}
         if self.hardware.host_bytes:
             missing["host"] = total(self.memory.host(plan)) - (1 - HEADROOM_SHARE) * self.hardware.host_bytes
         return max(missing.items(), key=lambda item: item[1])
-
-
-def _fixes(planner: Planner) -> Iterator[str]:
-    """Changes that each make a refused job fit. Every one is planned before it is offered."""
-    config = planner.config
-    hardware = planner.hardware
-
-    def attempt(machine: Hardware, **changes: Any) -> Plan | None:
-        try:
-            other = Planner(replace(config, **changes), planner.architecture, machine, planner.training)
-            plan = other.best()
-        except UserError:
-            return None
-        return plan if other.shortfall(plan)[1] <= 0 else None
-
-    choices = (*SIZE_RULES, "tokens_per_gpu", "recompute_layers", "offload", "dtype")
-    pinned = [name for name in choices if getattr(config, name) is not None]
-    for names in [*([name] for name in pinned), pinned]:
-        if names and (plan := attempt(hardware, **dict.fromkeys(names))):
-            yield " ".join(as_flag(n, getattr(plan, n)) for n in names if getattr(plan, n) != getattr(config, n))
-            return
-    lora = [] if config.lora_rank or not planner.training else [("lora_rank", 32)]
-    for name, value in ("lend", True), ("save_every", 0), ("kl_coef", 0), *lora:
-        if getattr(config, name) != value and attempt(hardware, **{name: value}):
-            yield as_flag(name, value)
-    lengths = ["max_new_tokens", *(["eval_max_new_tokens"] if config.eval_max_new_tokens else [])]
-    for eighths in 7, 6, 5, 4, 3, 2, 1:
-        shorter = {name: min(getattr(config, name), config.longest_response * eighths // 8 or 1) for name in lengths}
-        if attempt(hardware, **shorter):
-            yield " ".join(as_flag(name, value) for name, value in shorter.items())
-            break
-    if hardware.is_gpu:
-        counts = [n for n in (*range(2, NODE), 8, 16, 32, 64) if n > hardware.gpus]
-        machines = [replace(hardware, gpus=n, gpus_per_node=max(hardware.gpus_per_node, min(n, NODE))) for n in counts]
-    else:  # fewer processes each get more of the host
-        host = hardware.memory_bytes * hardware.gpus_per_node
-        counts = list(range(hardware.gpus_per_node - 1, 0, -1))
-        machines = [replace(hardware, gpus=n, gpus_per_node=n, memory_bytes=host // n) for n in counts]
-    larger = [(name, hardware.gpus) for name in GPUS] + [("H200", n) for n in (8, 16, 32, 64, 128)]
-    others = [(name, named_hardware(name, n)) for name, n in larger]
-    for gpu, machine in [(config.gpu, machine) for machine in machines] + others:
-        if attempt(machine, gpu=gpu):
-            flags = f"--gpus {machine.gpus}"
-            if gpu != config.gpu:
-                flags += f" --gpu {machine.name.replace(' ', '')}"
-            yield flags if config.plan else f"{machine.gpus} x {machine.name}"
-            return
 
 
 def _vllm_is_for_cpu() -> bool:

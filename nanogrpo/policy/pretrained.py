@@ -169,6 +169,11 @@ class StoredBlock(NamedTuple):
     shape: list[int]
 
 
+def _extent(pieces: list[StoredBlock]) -> list[int]:
+    ends = [[start + size for start, size in zip(piece.start, piece.shape)] for piece in pieces]
+    return [max(column) for column in zip(*ends)]
+
+
 class StoredWeights:
     """Parameters from their pieces on disk: whole tensors, single experts, or the shards of a checkpoint."""
 
@@ -197,15 +202,15 @@ class StoredWeights:
         """A tied matrix may be stored under either of its names."""
         pieces = self.pieces[name] or (self.pieces[HEAD] if tied and name == EMBEDDING else [])
         pieces = [piece for piece in pieces if math.prod(piece.shape)]
-        ends = [[start + size for start, size in zip(piece.start, piece.shape)] for piece in pieces]
-        stored_shape = [max(column) for column in zip(*ends)]
-        if stored_shape != list(shape) or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
+        if _extent(pieces) != list(shape) or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
             raise UserError(f"{self.folder} has no {name} of shape {list(shape)}. Does its config.json match?")
         return pieces
 
     def tensor(self, name: str) -> torch.Tensor:
-        """One that is stored whole."""
-        return self.pieces[name][0].file.get_tensor(self.pieces[name][0].key)
+        """Whole, and in the dtype that it is stored in."""
+        first, *others = pieces = self.pieces[name]
+        stored = first.file.get_tensor(first.key)
+        return self.fill(stored.new_empty(_extent(pieces)), [0] * len(first.shape), pieces) if others else stored
 
     def float32_vectors(self) -> list[str]:
         """The names of those that are stored in fp32, if any parameter is stored otherwise."""
@@ -270,8 +275,7 @@ def config_files_to_save(config: Config, eos_ids: list[int]) -> dict[str, bytes]
         untrained = [name for name in stored.pieces if name.startswith(UNTRAINED_PARTS)]
         files[UNTRAINED_FILE] = save({name: stored.tensor(name) for name in untrained})
     if names := load(files[FLOAT32_FILE]) if FLOAT32_FILE in files else stored.float32_vectors():
-        vectors = {name: torch.empty(sum(piece.shape[0] for piece in stored.pieces[name])) for name in names}
-        files[FLOAT32_FILE] = save({name: stored.fill(one, [0], stored.pieces[name]) for name, one in vectors.items()})
+        files[FLOAT32_FILE] = save({name: stored.tensor(name).float() for name in names})
     if template := read_chat_template(config):  # transformers prefers it to tokenizer_config.json's
         files["chat_template.jinja"] = template.encode()
     generation = json.loads(files.get("generation_config.json", b"{}"))
@@ -333,9 +337,8 @@ def _stored_tokenizer(config: Config) -> Any:
         if _survives_round_trip(as_stored):
             as_stored.was_mislabelled = True
             return as_stored
-    if not _survives_round_trip(tokenizer) and not (
-        config.replay or "tokenizer" in config.allow
-    ):  # a replay has no text
+    needs_text = not config.replay
+    if needs_text and not _survives_round_trip(tokenizer) and "tokenizer" not in config.allow:
         raise UserError(
             f"the tokenizer of {config.model} turns {ROUND_TRIP_TEXT!r} into {_round_trip(tokenizer)!r}. "
             "Check its tokenizer.json. If that loss is meant, pass --allow tokenizer."

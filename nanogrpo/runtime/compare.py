@@ -92,9 +92,7 @@ def differences(architecture: PreTrainedConfig, plan: Plan, device: torch.device
 
 
 def layouts(architecture: PreTrainedConfig, ranks: int) -> list[Plan]:
-    sizes = dict(gpus=ranks, rollout_gpus=0, engine_tp=1, tp=1, cp=ranks, ep=1, tokens_per_gpu=512, recompute_layers=1)
-    unused = dict(rollout_kv_tokens=0, lender_kv_tokens=0, engine_max_samples=0, kv_bytes=0)
-    plan = Plan(engine=None, dtype="float32", reduce_once=False, offload=False, **sizes, **unused)  # type: ignore[arg-type]
+    plan = Plan(gpus=ranks, engine=None, cp=ranks, tokens_per_gpu=512, recompute_layers=1)
     takes_tp = ranks == 2 and not Shape.of(architecture).against_tp
     return [plan, replace(plan, cp=1, tp=2)] if takes_tp else [plan]
 

@@ -21,7 +21,7 @@ from transformers import PreTrainedConfig
 
 from nanogrpo.checkpoint import checkpoint_folder, checkpoint_steps
 from nanogrpo.config import Config
-from nanogrpo.errors import STOP_SIGNALS, UserError, exit_with_parent, fail, leave
+from nanogrpo.errors import STOP_SIGNALS, UserError, die_with, fail, leave
 from nanogrpo.layout import Plan, Ranks, build_ranks, share
 from nanogrpo.output.history import source_digests
 from nanogrpo.output.outdir import default_out, stored_metrics, stored_record
@@ -137,7 +137,7 @@ def _prepare_process(cleanup: ExitStack, owns_process: bool) -> None:
     if owns_process:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save yet
     if owns_process and "TORCHELASTIC_RUN_ID" in os.environ:
-        _die_with(os.getppid())
+        die_with(os.getppid())
 
 
 def _plan(config: Config, training: bool) -> tuple[Plan, PreTrainedConfig, Hardware]:
@@ -233,16 +233,10 @@ def start_coordinator(config: Config, plan: Plan, architecture: PreTrainedConfig
 
 
 def _coordinate(parent: int, *args: Any) -> None:
-    _die_with(parent)
+    die_with(parent)
     from nanogrpo.runtime import startup  # only this process pays for its imports
 
     startup.main(*args)
-
-
-def _die_with(parent: int) -> None:
-    # On Linux this reaches even a stopped process.
-    torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGKILL)  # type: ignore[attr-defined]
-    exit_with_parent(parent)
 
 
 def _appears(path: Path) -> bool:

@@ -15,7 +15,8 @@ from nanogrpo.data.demonstrations import AssistantTurns
 from nanogrpo.data.sources import load_data
 from nanogrpo.errors import UserError
 from nanogrpo.planning.checks import check_for_training
-from nanogrpo.tiny import TEMPLATE, save_rows
+from nanogrpo.tiny import TEMPLATE
+from testbed.rows import save_rows
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 CHAT = [

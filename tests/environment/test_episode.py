@@ -28,8 +28,9 @@ from nanogrpo.environment.reward_specs import load_rewards
 from nanogrpo.environment.worker import caught
 from nanogrpo.errors import UserError
 from nanogrpo.sample import Prompt, Transcript, Turn
-from nanogrpo.tiny import save_rows, save_tokenizer, teach
+from nanogrpo.tiny import save_tokenizer, teach
 from scripted import QUESTION, Stage, letter_by_letter, play_here
+from testbed.rows import save_rows
 
 FILE = envs_for_tests.__file__
 GAME = ROOT / "examples/guessing_game.py"

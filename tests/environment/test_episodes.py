@@ -18,8 +18,8 @@ from nanogrpo.config import Config
 from nanogrpo.data.chat import decode
 from nanogrpo.environment import endpoint
 from nanogrpo.errors import EndEpisode, UserError
-from nanogrpo.tiny import save_rows
 from scripted import QUESTION, Stage, scripted_model
+from testbed.rows import save_rows
 
 FILE = episodes_for_tests.__file__
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}

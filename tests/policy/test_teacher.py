@@ -19,8 +19,8 @@ from nanogrpo.planning.planner import make_plan
 from nanogrpo.planning.timing import step_time
 from nanogrpo.policy.pretrained import load_tokenizer
 from nanogrpo.policy.teacher import check_teacher
-from nanogrpo.tiny import save_rows
 from testbed import sorting
+from testbed.rows import save_rows
 from testbed.shapes import architecture
 from testbed.trace import trace
 

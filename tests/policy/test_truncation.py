@@ -13,7 +13,7 @@ from launch import lines, run, run_many, task
 from nanogrpo.errors import UserError
 from nanogrpo.output.rollouts import RolloutFile
 from nanogrpo.policy import lora, truncation
-from nanogrpo.tiny import save_rows
+from testbed.rows import save_rows
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e-5, 1e-3])
