@@ -57,7 +57,6 @@ def compare(job: Job, max_staleness: int) -> tuple[str, str]:
 
     def colocated(**changes: Any) -> float:
         sizes = [size for size in (1, 2, 4, 8) if size <= job.gpus]
-        changes["minibatches"] = config.minibatch_count  # however large its batch
         return max(speed(True, rollout_gpus=0, max_staleness=0, engine_tp=size, **changes) for size in sizes)
 
     replacing = colocated()

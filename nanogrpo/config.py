@@ -184,8 +184,8 @@ class Learning:
     """The weight of the entropy bonus."""
     mask_cut_off: bool = False
     """Leave answers that reached --max-new-tokens out of the loss."""
-    minibatches: Count | None = None
-    """Optimizer steps for each pass over a batch; unset, 4 from 512 samples on, and else 1."""
+    minibatches: Count = 1
+    """Optimizer steps for each pass over a batch."""
     passes: Annotated[int, Field(gt=0, le=64)] = 1
     """Passes over each batch."""
     adam_betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
@@ -313,7 +313,6 @@ class Planning:
 GROUPS = (Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Planning)
 DEFAULTS: dict[str, Any] = {flag.name: flag.default for group in GROUPS for flag in fields(group)}
 TYPES: dict[str, Any] = {flag.name: flag.type for group in GROUPS for flag in fields(group)}
-LARGE_BATCH = 512  # samples
 USUAL_LR = 1e-6
 USUAL_SFT_LR = 1e-5
 USUAL_FLAT_SHARE = 0.4
@@ -336,10 +335,7 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
     @property
     def flags(self) -> dict[str, Any]:
         """As a run records them."""
-        return {name: getattr(self, name) for name in DEFAULTS} | {
-            "lr": self.peak_lr,
-            "minibatches": self.minibatch_count,
-        }
+        return {name: getattr(self, name) for name in DEFAULTS} | {"lr": self.peak_lr}
 
     @property
     def peak_lr(self) -> float:
@@ -347,11 +343,6 @@ class Config(Task, Sampling, Tooling, Learning, Evaluation, Layout, Run, Plannin
             return self.lr
         usual = RECIPES.get(self.recipe or "", {}).get("lr", USUAL_SFT_LR if self.is_sft else USUAL_LR)
         return float(f"{10 * usual:g}") if self.lora_rank else usual
-
-    @property
-    def minibatch_count(self) -> int:
-        is_large = self.prompts_per_step * self.group_size >= LARGE_BATCH and not self.is_sft
-        return self.minibatches or (4 if is_large else 1)
 
     @property
     def is_sft(self) -> bool:

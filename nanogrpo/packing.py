@@ -77,7 +77,7 @@ def split(batch: Batch, config: Config, plan: Plan, model: PreTrainedConfig) -> 
         return len(rounds)
 
     minibatches = []
-    for part in np.array_split(np.arange(len(samples)), min(config.minibatch_count, len(samples))):
+    for part in np.array_split(np.arange(len(samples)), min(config.minibatches, len(samples))):
         size = add_micro_batches(part[is_fed[part] & ~learns[part]], learning=False)
         size += add_micro_batches(part[learns[part]], learning=True)
         counting = part[counted[part]]

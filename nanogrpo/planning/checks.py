@@ -31,7 +31,7 @@ def check_for_training(config: Config) -> None:
     if config.given.get("skip_flat") and not config.drops_flat_groups:
         keeper = "--teacher" if config.teacher else "--keep-flat-groups"
         raise UserError(f"--skip-flat avoids flat groups, and {keeper} keeps them. Leave one out.")
-    if config.minibatch_count > config.prompts_per_step * config.group_size:
+    if config.minibatches > config.prompts_per_step * config.group_size:
         raise UserError("--minibatches is above the number of samples in a batch. Lower it.")
     batches = min(config.max_staleness + 1, config.steps or (config.max_staleness + 1 if config.epochs else 100))
     if config.prompts_per_step * config.group_size * batches > MOST_SAMPLES:
@@ -47,7 +47,7 @@ def warn_of_settings(config: Config) -> None:
 
     if config.training_top_k != config.top_k and not config.replay:
         say(f"sampling with --top-k {config.training_top_k}, since the trainer is told which tokens were kept")
-    has_one_update = config.minibatch_count * config.passes == 1
+    has_one_update = config.minibatches * config.passes == 1
     if config.loss in ("grpo", "gspo") and has_one_update and changed("clip_low", "clip_high", "dual_clip"):
         say("warning: with one minibatch the ratio is 1, so the clips do nothing. Raise --minibatches.")
     if config.eval_samples > 1 and not config.eval_temperature:

@@ -78,7 +78,7 @@ class Costs:
         self.teacher = teacher_of(config)
         skips_negatives = not (config.negative_weight or config.kl_coef or config.entropy_coef or config.teacher)
         self.passes = config.passes * (POSITIVE_SHARE if skips_negatives else 1)  # over a batch's tokens
-        self.old_forwards = (1 - 1 / config.minibatch_count) / config.passes  # for the old log-probs, in each pass
+        self.old_forwards = (1 - 1 / config.minibatches) / config.passes  # for the old log-probs, in each pass
         self.host_per_sample = HOST_SECONDS_PER_SAMPLE + HOST_SECONDS_FOR_ROUTES * plan.replays_routes
         self.host_per_sample += HOST_SECONDS_FOR_TOP_K * bool(config.training_top_k)
         self.parameters, self.active = count_parameters(architecture)
@@ -123,7 +123,7 @@ class Costs:
         shape = self.shape
         tokens = (lengths + prompt_tokens).sum() / plan.trainers * self.passes  # on a GPU
         micro_batches = tokens * plan.tp / plan.tokens_per_gpu
-        gathers = self.config.minibatch_count * self.config.passes if plan.reduce_once else micro_batches
+        gathers = self.config.minibatches * self.config.passes if plan.reduce_once else micro_batches
         sparse = sum(shape.sparse)
         host = (shape.layers - sparse) * HOST_SECONDS_PER_LAYER + sparse * HOST_SECONDS_PER_SPARSE_LAYER
         on_gpu = self.arithmetic(prompt_tokens, lengths) + tokens * self.tokens_traffic()

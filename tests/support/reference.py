@@ -75,7 +75,7 @@ def train_step(model, batch, config, base=None):
     samples = [(one, advantage) for sample, advantage in episodes for one in (*sample.earlier, sample)]
     teacher = load_model(config.teacher) if config.teacher else None
     losses, gradients = [], []
-    for indices in torch.arange(len(samples)).tensor_split(config.minibatches or 1) * config.passes:
+    for indices in torch.arange(len(samples)).tensor_split(config.minibatches) * config.passes:
         part = [samples[index] for index in indices if samples[index][0].finished or not config.mask_cut_off]
         tokens = sum(len(drawn(sample)) for sample, _ in part)
         loss = 0
