@@ -1,8 +1,8 @@
 """What it costs to reach a fixed held-out reward, beside TRL: python -m bench.learning
 
-An arm has one or more settings. Each is tried at every rate of one grid on two seeds, and the arm's best is then run on
-eight other seeds. Cost is counted in tokens generated, and in modelled time, which adds every forward and backward
-pass. Generation runs as far ahead as the scheduler lets it, as it does when the trainers set the pace.
+An arm has one or more settings. Each is tried at every rate of one grid on one seed, and the five best on three more.
+The winner is then run on eight other seeds. Cost is counted in tokens generated, and in modelled time, which adds every
+forward and backward pass. Generation runs as far ahead as the scheduler lets it, as when the trainers set the pace.
 """
 
 import contextlib
@@ -37,26 +37,20 @@ from testbed.rows import save_rows
 
 FORWARD_COST = 1.3 / 3  # of a token, in generated tokens. A backward pass costs twice that. See docs/benchmarks.md.
 RATES = 3e-4, 1e-3, 1e-4
-TUNING_SEEDS, SEEDS = (100, 101), range(8)
+TUNING_SEEDS, SEEDS = range(100, 104), range(8)
+FINALISTS = 5
 GROUP = 8
 ROWS = {"sorting": ("sorting", 4), "search": ("search", 4), "large": ("sorting", 64)}  # a task, and prompts a step
 FAST = dict(negative_weight=0, minibatches=4, loss_mean="sample")
 ARMS: dict[str, list[dict[str, Any]]] = {
     "TRL, defaults": [{}],
     "defaults": [{}],
-    "best": [
-        FAST | dict(passes=2),
-        FAST,
-        FAST | dict(minibatches=1, passes=2),
-        FAST | dict(passes=2, trust_region=0.1),
-    ],
-    "sorting's best": [FAST | dict(passes=2, lr=3e-4)],  # not tuned again
+    "best": [FAST | dict(passes=2), FAST | dict(passes=2, trust_region=0.05), FAST, FAST | dict(minibatches=1)],
     "TRL, best": [
         dict(num_iterations=iterations, steps_per_generation=steps, loss_type=loss)
         for steps, iterations, loss in product((4, 1), (2, 1), ("grpo", "dapo"))
     ],
-    "0.2's defaults": [dict(skip_flat=False, minibatches=1, trust_region=0.2, lead=4)],
-    "`--trust-region 0.1`": [dict(trust_region=0.1)],
+    "0.2's defaults": [dict(skip_flat=False, trust_region=0.2, lead=4)],
     "no reward, lower entropy": [dict(keep_flat_groups=True, sharpen=True)],
 }
 
@@ -195,7 +189,6 @@ def trls(run: Run, lr: float, seed: int, steps_per_generation: int = 1, **settin
 
 
 def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
-    """A tuning run is given up once it has cost twice the best setting's mean, since it can then no longer win."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     most_cost = TASKS[ROWS[row][0]].most_cost
 
@@ -205,25 +198,21 @@ def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
             (trls if arm.startswith("TRL") else ours)(run, lr, seed, **settings)
         return run.result() | {"best_reward": max(reward for *_, reward in run.curve)}
 
-    def on_fresh_seeds(settings: dict[str, Any], lr: float) -> dict[str, Any]:
-        return dict(row=row, arm=arm, settings=settings, lr=lr, runs=[once(settings, lr, seed) for seed in SEEDS])
+    candidates = list(product(ARMS[arm], RATES))
+    first: list[dict[str, Any]] = []
+    for candidate in candidates:  # one that costs twice as much as the best so far is given up
+        first.append(once(*candidate, TUNING_SEEDS[0], limit=2 * min((one["cost"] for one in first), default=math.inf)))
+    if all(one["missed"] for one in first):
+        return dict(row=row, arm=arm, best_reward=max(one["best_reward"] for one in first))
 
-    best: tuple[float, dict[str, Any], float] = math.inf, {}, 0
-    best_reward = 0.0
-    for settings, lr in product(ARMS[arm], RATES):
-        if "lr" in settings:
-            fixed = {name: value for name, value in settings.items() if name != "lr"}
-            return on_fresh_seeds(fixed, settings["lr"])
-        total = 0.0
-        for seed in TUNING_SEEDS:
-            if total < best[0]:
-                result = once(settings, lr, seed, limit=best[0] - total)
-                total += result["cost"]
-                best_reward = max(best_reward, result["best_reward"])
-        best = (total, settings, lr) if total < best[0] else best
-    if best_reward < TASKS[ROWS[row][0]].target:
-        return dict(row=row, arm=arm, best_reward=best_reward)
-    return on_fresh_seeds(*best[1:])
+    least, best = math.inf, candidates[0]
+    for index in sorted(range(len(first)), key=lambda index: first[index]["cost"])[:FINALISTS]:
+        total = first[index]["cost"]
+        for seed in TUNING_SEEDS[1:]:
+            total += once(*candidates[index], seed, limit=least - total)["cost"] if total < least else 0
+        if total < least:
+            least, best = total, candidates[index]
+    return dict(row=row, arm=arm, settings=best[0], lr=best[1], runs=[once(*best, seed) for seed in SEEDS])
 
 
 def with_error(values: list[float], form: str) -> str:
