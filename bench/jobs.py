@@ -36,7 +36,7 @@ def torchrun(ranks: int) -> list[Any]:
 def train(*flags: Any, ranks: int = 1) -> list[dict[str, Any]]:
     """The run's metrics, a line for each step."""
     with tempfile.TemporaryDirectory() as out:
-        python(*torchrun(ranks), "train.py", *flags, "--save-every", 0, "--eval-every", 0, "--out", out)
+        python(*torchrun(ranks), "train.py", "--save-every", 0, "--eval-every", 0, *flags, "--out", out)
         return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 

@@ -2,15 +2,20 @@
 
 import json
 import pickle
+import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from nanogrpo.config import Config, parse
+from launch import ROOT
+from nanogrpo.config import DEFAULTS, Config, parse
 from nanogrpo.errors import UserError
 from nanogrpo.output.outdir import default_out
+from nanogrpo.planning.checks import check_for_training
 
 # As aa5c5a3 names them.
 FOLDERS = [
@@ -33,6 +38,7 @@ def test_a_recipe_fills_in_what_is_not_given():
     assert replace(Config(group_size=4), recipe="demo") == Config(recipe="demo", group_size=4)
     assert replace(Config(), pass_reward=1.0).given_pass_reward == 1 and Config().given_pass_reward is None
     assert default_out(Config(lora_rank=8, lora_alpha=16, skip_flat=False, trust_region=0.2)) == FOLDERS[5][1]
+    assert parse(args=["--pass-reward", "1"]).given_pass_reward == 1 and not parse(args=["--no-lend"]).lend
     assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
 
 
@@ -104,3 +110,26 @@ def test_a_run_with_a_key_is_found_as_each_version_stored_it(tmp_path, monkeypat
 def test_two_values_of_any_option_are_two_experiments():
     specs = "target_token=yes", "target_token=no", "api_key=sk-1", "api_key=sk-2"
     assert len({default_out(Config(reward=f"judge.py:score,{spec}")) for spec in specs}) == 4
+
+
+def test_help_gives_every_flag_a_meaning_and_a_default_without_loading_torch():
+    command = [sys.executable, "-X", "importtime", "train.py", "--help"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, env={"COLUMNS": "80"})
+    assert result.returncode == 0 and " torch" not in result.stderr
+    entries = [" ".join(entry.replace("│", " ").split()) for entry in re.split("│ (?=--)", result.stdout)]
+    for name in DEFAULTS:
+        described = rf"--{name.replace('_', '-')}[ ,][^(]*[a-z]{{3}}.*\. \(default:"
+        assert any(re.match(described, entry) for entry in entries), name
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--recipe none", "--steps 0", "--lr nan", "--seed -1", "--top-p 1.5", "--engine-args [1]", "--pass-rate 1 0",
+     "--group-size 1", "--temperature 0", "--loss ppo", "--minibatches 999", "--dual-clip 0.5",
+     "--reward-timeout 9999999999", "--group-size 1000000000", "--gpus 100000 --plan", "--prompts-per-step 9999999",
+     "--pass-reward nan", "--steps " + "9" * 30],
+)  # fmt: skip
+def test_a_senseless_flag_is_named(flags):
+    with pytest.raises(UserError, match=flags.split()[0].strip("-")):
+        config = parse(args=flags.split())
+        check_for_training(config)

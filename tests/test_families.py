@@ -16,6 +16,7 @@ from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.planner import Planner, make_plan
 from nanogrpo.planning.timing import step_time
 from nanogrpo.policy import pretrained
+from testbed.shapes import SHAPES, architecture
 
 
 def read(folder, family, **changes):
@@ -106,3 +107,20 @@ def test_a_run_with_each_family_stays_in_sync_and_transformers_loads_its_export(
         assert all(line["response_length"] > 2 * tiny.WINDOW for line in metrics)
         before, after = (tiny.load_model(folder) for folder in (models / kind, tmp_path / kind / "model"))
         assert 0.001 < max((old - new).abs().max() for old, new in zip(before.parameters(), after.parameters())) < 0.03
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        *((name, {}) for name in SHAPES),
+        ("Qwen/Qwen3-30B-A3B", dict(mlp_only_layers=[1, 2], decoder_sparse_step=2)),
+        ("Qwen/Qwen3-0.6B", dict(attention_bias=True)),
+    ],
+)
+def test_all_and_active_parameters_are_counted_at_real_sizes(name, changes):
+    config = architecture(name, **changes)
+    with torch.device("meta"):
+        sizes = {key: p.numel() for key, p in transformers.AutoModelForCausalLM.from_config(config).named_parameters()}
+    experts = 256 if "Qwen3.5" in name else 128
+    idle = sum(size * (experts - 8) // experts for key, size in sizes.items() if ".experts." in key)
+    assert count_parameters(config) == (sum(sizes.values()), sum(sizes.values()) - idle)

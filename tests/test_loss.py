@@ -51,23 +51,9 @@ def test_a_sum_over_a_sample_passes_gradients_on():
     assert torch.autograd.grad(tokens.sample_sum(values)[0], values)[0].tolist() == [1, 1, 0]
 
 
-@pytest.mark.parametrize(
-    ("rewards", "settings", "outcome"),
-    [
-        ([1, 0], {}, "kept"),
-        ([1, 1], {}, "flat"),
-        ([5, 7], dict(reward_clip=2), "flat"),
-        ([1, 1], dict(keep_flat_groups=True), "kept"),
-        ([1, 1, 1, 0], dict(pass_rate=(0.1, 0.5)), "out_of_band"),
-    ],
-)
-def test_which_groups_are_kept(rewards, settings, outcome):
-    assert loss.select(rewards, Config(**settings)) == outcome
-
-
 def test_the_trust_region_masks_only_what_has_moved_far_in_its_advantages_direction():
     sampler = torch.tensor([0.5, 0.5, 0.5, 0.5, 0.5, 0.001])
-    now = torch.tensor([0.75, 0.75, 0.25, 0.25, 0.65, 0.1])  # the last is 100 times as likely, and still near
+    now = torch.tensor([0.75, 0.75, 0.25, 0.25, 0.65, 0.09])  # the last is 90 times as likely, and still near
     advantages = torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0, 1.0])
 
     def gradient(config):
@@ -76,7 +62,8 @@ def test_the_trust_region_masks_only_what_has_moved_far_in_its_advantages_direct
         tokens = loss.Tokens(*values, reward_parts={}, per_token={}, samples=torch.arange(6))
         return torch.autograd.grad(loss.token_losses(tokens, config)[0].sum(), logprobs)[0].tolist()
 
-    assert gradient(Config()) == pytest.approx([0, 1.5, -0.5, 0, -1.3, -2])
+    assert gradient(Config()) == pytest.approx([0, 1.5, -0.5, 0, 0, -2])
+    assert gradient(Config(trust_region=0.2)) == pytest.approx([0, 1.5, -0.5, 0, -1.3, -2])
     assert gradient(Config(trust_region=1)) == pytest.approx([-1.5, 1.5, -0.5, 0.5, -1.3, -2])
 
 

@@ -262,6 +262,8 @@ def test_an_evaluation_goes_first_and_under_its_own_settings():
     [
         ({}, [1, 0, 0, 0], "kept"),
         ({}, [1, 1, 1, 1], "flat"),
+        ({"reward_clip": 2}, [5, 7, 2, 3], "flat"),
+        ({"pass_rate": (0.1, 0.5)}, [1, 1, 1, 0], "out_of_band"),
         ({"keep_flat_groups": True}, [1, 1, 1, 1], "kept"),
         ({"keep_flat_groups": True}, [1, 0, None, 0], "failed"),
         ({"pass_rate": (0.3, 0.8)}, [1, 0.5, 0, 0], "out_of_band"),

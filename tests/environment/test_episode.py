@@ -2,12 +2,9 @@
 
 import asyncio
 import json
-import os
 import random
-import signal
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +16,7 @@ from test_tools import call, template, tokenizer  # noqa: F401
 import envs_for_tests
 import tiny
 import tools_for_tests
-from launch import ROOT, Job, lines, run, run_many
+from launch import ROOT, lines, run, run_many
 from nanogrpo.config import Config
 from nanogrpo.data.chat import decode
 from nanogrpo.environment.dialect import Dialect
@@ -214,25 +211,6 @@ def test_the_guessing_game_with_its_dense_reward(player, tmp_path):
             or not one["messages"][-1]["content"].isdigit()
         )
         assert len(one["per_token"]["progress"]) == sum(one.get("loss_mask", [1] * len(one["logprobs"])))
-
-
-def test_killed_in_mid_episode_it_leaves_nothing_and_trains_on_each_prompt_once(player, tmp_path):
-    marks, out = tmp_path / "marks", tmp_path / "out"
-    rows = ({"prompt": f"{n}?", "answer": "Lower.", "marks": str(marks)} for n in range(100, 180))
-    flags = (
-        *player[1], "--data", save_rows(tmp_path / "data.jsonl", rows), "--env", f"{FILE}:hanging", "--epochs", 1,
-        "--reward", "overlong", "--keep-flat-groups", "--prompts-per-step", 4, "--group-size", 4, "--save-every", 1,
-        "--out", out,
-    )  # fmt: skip
-    with Job("train.py", *flags) as job:
-        job.until(lambda: any(out.glob("checkpoints/step-??????")))
-        marks.touch()
-        job.until(marks.read_text)
-        os.kill(job.process.pid, signal.SIGKILL)
-        assert job.wait(60) != 0
-    marks.unlink()
-    assert "resuming" in run("train.py", *flags)
-    assert Counter(one["prompt_id"] for one in lines(out / "rollouts.jsonl")) == {f"data:{n}": 4 for n in range(80)}
 
 
 def test_the_reward_model_example_gives_the_models_own_scores(player, tmp_path):

@@ -208,7 +208,7 @@ def test_sources_mix_an_agent_a_game_and_single_turns_and_a_replay_learns_the_sa
     assert all(one["messages"][0]["content"].endswith("?") for one in samples if "games" in one["prompt_id"])
 
 
-@pytest.mark.parametrize("victim", ["job", "worker", "coordinator"])
+@pytest.mark.parametrize("victim", ["job", "worker", "coordinator", "rank"])
 def test_ended_in_mid_episode_it_closes_what_it_can_and_trains_on_each_prompt_once(small, tmp_path, victim):
     log, marks, out = tmp_path / "log", tmp_path / "marks", tmp_path / "out"
     rows = save_rows(tmp_path / "rows.jsonl", ({"seed": n, "log": str(log), "marks": str(marks)} for n in range(60)))
@@ -225,7 +225,7 @@ def test_ended_in_mid_episode_it_closes_what_it_can_and_trains_on_each_prompt_on
         [coordinator] = (
             one for one in job.processes() if one.ppid() == job.process.pid and "train.py" in one.cmdline()
         )
-        coordinator.kill() if victim == "coordinator" else job.process.terminate()
+        {"coordinator": coordinator.kill, "rank": job.process.kill}.get(victim, job.process.terminate)()
         assert job.wait(60) != 0
     changes = [line.split() for line in log.read_text().splitlines()]
     assert sum(int(change) for change, pid in changes if victim != "worker" or int(pid) != worker) == 0

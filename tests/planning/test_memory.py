@@ -5,36 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
 
 from launch import run
 from nanogrpo.config import Config
-from nanogrpo.families import count_parameters
 from nanogrpo.planning.hardware import named_hardware
 from nanogrpo.planning.memory import Memory, kv_bytes_per_token
-from testbed.shapes import SHAPES, architecture
+from testbed.shapes import architecture
 from testbed.trace import counting, trace
 from tiny import KINDS, make_model, make_plan
 
 SMALL, QWEN2, DENSE, MOE = "Qwen/Qwen3-0.6B", "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
 GEMMA, OLMO = "gemma", "olmo"
-
-
-@pytest.mark.parametrize(
-    "name, changes",
-    [
-        *((name, {}) for name in SHAPES),
-        (MOE, dict(mlp_only_layers=[1, 2], decoder_sparse_step=2)),
-        (SMALL, dict(attention_bias=True)),
-    ],
-)
-def test_parameters_are_counted_as_transformers_builds_them(name, changes):
-    config = architecture(name, **changes)
-    with torch.device("meta"):
-        sizes = {key: p.numel() for key, p in AutoModelForCausalLM.from_config(config).named_parameters()}
-    experts = 256 if "Qwen3.5" in name else 128
-    idle = sum(size * (experts - 8) // experts for key, size in sizes.items() if ".experts." in key)
-    assert count_parameters(config) == (sum(sizes.values()), sum(sizes.values()) - idle)
 
 
 @pytest.mark.parametrize("kind", KINDS)

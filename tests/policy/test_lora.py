@@ -17,6 +17,7 @@ from nanogrpo.planning.explain import summarize
 from nanogrpo.planning.hardware import GIB, named_hardware
 from nanogrpo.planning.memory import Memory, total
 from nanogrpo.planning.planner import make_plan
+from nanogrpo.policy import lora
 from testbed.shapes import architecture
 from testbed.trace import trace
 
@@ -99,3 +100,15 @@ def test_a_stored_checkpoint_resumes_on_another_layout_and_exports(tmp_path):
     other = tiny.save_model(tiny.make_model("qwen3"), tmp_path / "other")
     with pytest.raises(UserError, match="not the model that these adapters were trained on"):
         export(checkpoint, tmp_path / "wrong", model=str(other))
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-5, 1e-3])
+def test_a_merge_in_bfloat16_keeps_an_update_far_below_its_rounding(size):
+    random = torch.Generator().manual_seed(0)
+    weight, a, b = (torch.randn(shape, generator=random) for shape in ((1024, 1536), (8, 1536), (1024, 8)))
+    weight, a, b = (0.02 * weight).bfloat16(), a.bfloat16(), (size * b).bfloat16()
+    update = 0.5 * b.double() @ a.double()
+    merged = lora.merge(weight, a, b, 0.5)
+    assert ((merged.double() - weight.double()) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
+    assert torch.equal(lora.merge(weight, a, 0 * b, 0.5), weight)
+    assert torch.equal(lora.merge(weight[512:, 256:], a[:, 256:], b[512:], 0.5, offset=768), merged[512:, 256:])

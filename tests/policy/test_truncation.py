@@ -12,20 +12,8 @@ import tiny
 from launch import lines, run, run_many, task
 from nanogrpo.errors import UserError
 from nanogrpo.output.rollouts import RolloutFile
-from nanogrpo.policy import lora, truncation
+from nanogrpo.policy import truncation
 from testbed.rows import save_rows
-
-
-@pytest.mark.parametrize("size", [1e-7, 1e-5, 1e-3])
-def test_a_merge_in_bfloat16_keeps_an_update_far_below_its_rounding(size):
-    random = torch.Generator().manual_seed(0)
-    weight, a, b = (torch.randn(shape, generator=random) for shape in ((1024, 1536), (8, 1536), (1024, 8)))
-    weight, a, b = (0.02 * weight).bfloat16(), a.bfloat16(), (size * b).bfloat16()
-    update = 0.5 * b.double() @ a.double()
-    merged = lora.merge(weight, a, b, 0.5)
-    assert ((merged.double() - weight.double()) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
-    assert torch.equal(lora.merge(weight, a, 0 * b, 0.5), weight)
-    assert torch.equal(lora.merge(weight[512:, 256:], a[:, 256:], b[512:], 0.5, offset=768), merged[512:, 256:])
 
 
 def test_the_truncated_head_in_several_chunks_of_the_vocabulary(monkeypatch, device):

@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 
 from nanogrpo.errors import EndEpisode
-from tools_for_tests import look
 
 
 @dataclass
@@ -38,10 +37,6 @@ def submit(text: str, state: dict) -> str:
     """
     state["submitted"] = text
     raise EndEpisode("Thank you.")
-
-
-def hanging(answer, marks):
-    return look(answer, marks)
 
 
 def turns_seen(state, messages):
