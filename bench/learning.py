@@ -188,7 +188,7 @@ def trls(run: Run, lr: float, seed: int, steps_per_generation: int = 1, **settin
         ).train()
 
 
-def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
+def run_arm(folder: Path, row: str, arm: str, rates: tuple[float, ...]) -> dict[str, Any]:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     most_cost = TASKS[ROWS[row][0]].most_cost
 
@@ -198,7 +198,7 @@ def run_arm(folder: Path, row: str, arm: str) -> dict[str, Any]:
             (trls if arm.startswith("TRL") else ours)(run, lr, seed, **settings)
         return run.result() | {"best_reward": max(reward for *_, reward in run.curve)}
 
-    candidates = list(product(ARMS[arm], RATES))
+    candidates = list(product(ARMS[arm], rates))
     first: list[dict[str, Any]] = []
     for candidate in candidates:  # one that costs twice as much as the best so far is given up
         first.append(once(*candidate, TUNING_SEEDS[0], limit=2 * min((one["cost"] for one in first), default=math.inf)))
@@ -246,7 +246,12 @@ def prepare(folder: Path, name: str) -> None:
     assert max(start.values()) < task.target
 
 
-def main(rows: tuple[str, ...] = tuple(ROWS), arms: tuple[str, ...] = tuple(ARMS), processes: int = 2) -> None:
+def main(
+    rows: tuple[str, ...] = tuple(ROWS),
+    arms: tuple[str, ...] = tuple(ARMS),
+    rates: tuple[float, ...] = RATES,
+    processes: int = 2,
+) -> None:
     quiet_libraries()
     torch.set_num_threads(1)
     folder = Path("runs/learning-models").resolve()
@@ -254,7 +259,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), arms: tuple[str, ...] = tuple(ARMS
         prepare(folder / name, name)
     print("| row | arm | rate | k tokens | modelled time | pass@8 | missed | collapsed | settings |", flush=True)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        for future in [pool.submit(run_arm, folder, row, arm) for row in rows for arm in arms]:
+        for future in [pool.submit(run_arm, folder, row, arm, rates) for row in rows for arm in arms]:
             print(line_of(future.result()), flush=True)
 
 
