@@ -41,16 +41,18 @@ TUNING_SEEDS, SEEDS = range(100, 104), range(8)
 FINALISTS = 5
 GROUP = 8
 ROWS = {"sorting": ("sorting", 4), "search": ("search", 4), "large": ("sorting", 64)}  # a task, and prompts a step
-FAST = dict(negative_weight=0, minibatches=4, loss_mean="sample")
+FAST = dict(negative_weight=0, minibatches=4, loss_mean="sample", trust_region=0.1)
 ARMS: dict[str, list[dict[str, Any]]] = {
     "TRL, defaults": [{}],
     "defaults": [{}],
     "best": [FAST | dict(passes=2), FAST | dict(passes=2, trust_region=0.05), FAST, FAST | dict(minibatches=1)],
+    "narrow trust region": [FAST | dict(passes=2, trust_region=0.05)],  # on the tuning seeds it kept the most pass@8
     "TRL, best": [
         dict(num_iterations=iterations, steps_per_generation=steps, loss_type=loss)
         for steps, iterations, loss in product((4, 1), (2, 1), ("grpo", "dapo"))
     ],
-    "0.2's defaults": [dict(skip_flat=False, trust_region=0.2, lead=4)],
+    "0.2's defaults": [dict(skip_flat=False, lead=4)],
+    "`--trust-region 0.1`": [dict(trust_region=0.1)],
     "no reward, lower entropy": [dict(keep_flat_groups=True, sharpen=True)],
 }
 

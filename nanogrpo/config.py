@@ -170,7 +170,7 @@ class Learning:
     """Also cap the ratio at this where the advantage is negative."""
     importance_cap: Positive = 2.0
     """The cap on a token's importance weight against the sampler."""
-    trust_region: PositiveShare = 0.1
+    trust_region: PositiveShare = 0.2
     """A token's probability is pushed at most this far from the sampler's; 1 is no limit."""
     router_replay: bool = True
     """In a mixture of experts, train each sampled token on the experts that the engine chose."""

@@ -37,7 +37,7 @@ def test_a_recipe_fills_in_what_is_not_given():
     assert (typed.max_new_tokens, typed.max_staleness, typed.peak_lr) == (12, 4, 1e-5)
     assert replace(Config(group_size=4), recipe="demo") == Config(recipe="demo", group_size=4)
     assert replace(Config(), pass_reward=1.0).given_pass_reward == 1 and Config().given_pass_reward is None
-    assert default_out(Config(lora_rank=8, lora_alpha=16, skip_flat=False, trust_region=0.2)) == FOLDERS[5][1]
+    assert default_out(Config(lora_rank=8, lora_alpha=16, skip_flat=False)) == FOLDERS[5][1]
     assert parse(args=["--pass-reward", "1"]).given_pass_reward == 1 and not parse(args=["--no-lend"]).lend
     assert replace(typed, seed=1).given.keys() == {"recipe", "group_size", "max_staleness", "seed"}
 
@@ -84,10 +84,7 @@ def test_a_senseless_value_is_named_by_its_flag(flags):
 @pytest.mark.parametrize(("flags", "folder"), FOLDERS)
 def test_a_command_finds_the_folder_that_version_0_1_gave_it(tmp_path, monkeypatch, flags, folder):
     monkeypatch.chdir(tmp_path)
-    config, as_it_was = (
-        parse(args=flags.split()),
-        parse(args=[*flags.split(), "--no-skip-flat", "--trust-region", "0.2"]),
-    )
+    config, as_it_was = parse(args=flags.split()), parse(args=[*flags.split(), "--no-skip-flat"])
     assert default_out(as_it_was) == folder != default_out(config)
     Path(folder).mkdir(parents=True)
     record = {name: value for name, value in as_it_was.flags.items() if name not in ("passes", "skip_flat")}

@@ -62,8 +62,8 @@ def test_the_trust_region_masks_only_what_has_moved_far_in_its_advantages_direct
         tokens = loss.Tokens(*values, reward_parts={}, per_token={}, samples=torch.arange(6))
         return torch.autograd.grad(loss.token_losses(tokens, config)[0].sum(), logprobs)[0].tolist()
 
-    assert gradient(Config()) == pytest.approx([0, 1.5, -0.5, 0, 0, -2])
-    assert gradient(Config(trust_region=0.2)) == pytest.approx([0, 1.5, -0.5, 0, -1.3, -2])
+    assert gradient(Config(trust_region=0.1)) == pytest.approx([0, 1.5, -0.5, 0, 0, -2])
+    assert gradient(Config()) == pytest.approx([0, 1.5, -0.5, 0, -1.3, -2])
     assert gradient(Config(trust_region=1)) == pytest.approx([-1.5, 1.5, -0.5, 0.5, -1.3, -2])
 
 

@@ -34,7 +34,7 @@ def source_digests() -> dict[str, str]:
     return {name: _digest(SOURCE_ROOT / name) for name in names if "/." not in name}  # not an editor's hidden files
 
 
-DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False, "trust_region": 0.2}
+DEFAULTS_UNTIL_0_2: dict[str, Any] = {"skip_flat": False}
 FIRST_DEFAULTS = DEFAULTS | DEFAULTS_UNTIL_0_2
 
 
