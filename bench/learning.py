@@ -46,7 +46,6 @@ ARMS: dict[str, list[dict[str, Any]]] = {
     "TRL, defaults": [{}],
     "defaults": [{}],
     "best": [FAST | dict(passes=2), FAST | dict(passes=2, trust_region=0.05), FAST, FAST | dict(minibatches=1)],
-    "narrow trust region": [FAST | dict(passes=2, trust_region=0.05)],  # on the tuning seeds it kept the most pass@8
     "TRL, best": [
         dict(num_iterations=iterations, steps_per_generation=steps, loss_type=loss)
         for steps, iterations, loss in product((4, 1), (2, 1), ("grpo", "dapo"))

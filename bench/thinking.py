@@ -1,7 +1,7 @@
 """The tokens that --thinking-budget saves on the way to a fixed held-out reward: python -m bench.thinking
 
-The model is that of --recipe tiny, but it thinks too long: it checks a pair that it has found again and again. Both
-arms have the same limit, and each is evaluated as it samples. Each takes the better of two rates on one seed.
+The model is that of --recipe tiny, but it thinks too long: it checks a pair that it has found again and again. Each
+arm picks its length on one seed, is run on four others, and is evaluated as it samples.
 """
 
 import random
@@ -16,8 +16,8 @@ from nanogrpo import tiny
 from nanogrpo.data.tasks import EVALUATION_PROMPTS
 
 TARGET = 0.35
-RATES = 3e-4, 1e-3
-ARMS = {"a plain limit": [], "a budget": ["--thinking-budget", 40]}
+LR = 3e-4  # better than 1e-3 for both arms
+LENGTHS = {"--max-new-tokens": (24, 32, 48), "--thinking-budget": (12, 16, 24)}
 CHECKS_AGAIN = 0.9  # the chance, after each check
 
 
@@ -37,7 +37,7 @@ def save_model(folder: Path) -> None:
 
 def tokens_to_target(*flags: object) -> tuple[float, float, bool]:
     """Also the reward at the start, and whether the target was missed. Such a run is charged all of its tokens."""
-    lines = train("--recipe", "tiny", "--steps", 30, "--eval-every", 2, "--eval-samples", 2, *flags)
+    lines = train("--recipe", "tiny", "--lr", LR, "--steps", 30, "--eval-every", 2, "--eval-samples", 2, *flags)
     evaluated = [2 * EVALUATION_PROMPTS * line.get("eval/search-test/response_length", 0) for line in lines]
     # An evaluation's tokens are counted with the next step's.
     tokens = np.cumsum([line.get("generated_tokens", 0) - spent for line, spent in zip(lines, [0, *evaluated])])
@@ -46,15 +46,16 @@ def tokens_to_target(*flags: object) -> tuple[float, float, bool]:
 
 
 def main() -> None:
-    print("| arm | rate | reward at the start | k tokens | missed |\n|---|---|---|---|---|")
+    print("| arm | reward at the start | k tokens | missed |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder))
-        for arm, flags in ARMS.items():
-            flags = [*flags, "--model", folder]
-            lr = min(RATES, key=lambda lr: tokens_to_target(*flags, "--lr", lr, "--seed", 100)[0])
-            tokens, starts, missed = zip(*(tokens_to_target(*flags, "--lr", lr, "--seed", seed) for seed in range(4)))
+        for flag, lengths in LENGTHS.items():
+            tried = {length: tokens_to_target("--model", folder, flag, length, "--seed", 100) for length in lengths}
+            length = min(tried, key=lambda length: (tried[length][2], tried[length][0]))
+            runs = [tokens_to_target("--model", folder, flag, length, "--seed", seed) for seed in range(4)]
+            tokens, starts, missed = zip(*runs)
             spent = f"{fmean(tokens) / 1000:.0f} ± {stdev(tokens) / 2000:.0f}"
-            print(f"| {arm} | {lr:g} | {fmean(starts):.2f} | {spent} | {sum(missed)} |", flush=True)
+            print(f"| {flag} {length} | {fmean(starts):.2f} | {spent} | {sum(missed)} |", flush=True)
 
 
 if __name__ == "__main__":
