@@ -4,6 +4,7 @@ Loading is measured in a fresh process for each file, so that the peak memory is
 """
 
 import argparse
+import gc
 import json
 import os
 import queue
@@ -56,6 +57,7 @@ def load(model: str, path: str, max_prompt_tokens: int) -> None:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
+    gc.freeze()  # as train.py does
     before = psutil.Process().memory_info().rss / 2**20
     start = time.perf_counter()
     cpu = time.process_time()
@@ -140,6 +142,7 @@ if __name__ == "__main__":
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # one core, so that figures compare across machines
     if args.load:
         load(args.model, args.load, args.limit)
+        gc.unfreeze()
     else:
         scoring()
         with tempfile.TemporaryDirectory() as scratch:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nanogrpo.data.cells import BROKEN_CALL, Messages, Unusable, as_messages, question_of, text_in, with_question
 from nanogrpo.data.columns import Example
 from nanogrpo.errors import UserError
@@ -194,7 +196,8 @@ def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:
 
 def decode(tokenizer: Any, tokens: Any) -> str:
     """All that the tokens spell, special ones too."""
-    return tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    ids = np.asarray(tokens).tolist()  # transformers is slow to convert an array itself
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 def text_of(tokenizer: Any, tokens: TokenIds, finished: bool, eos_ids: list[int], strings: Sequence[str]) -> str:

@@ -264,8 +264,12 @@ def _schemas(cell: Any) -> list[Any] | None:
 
 
 def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: bool) -> Example:
-    question = question_of(example.prompt)
     text = as_text(value)
+    if (
+        text and text.isdecimal() and not isinstance(value, list)
+    ):  # most answers are, and none of what follows applies to them
+        return replace(example, answer=text)
+    question = question_of(example.prompt)
     if needs_answer and (listed := _texts_in(value)) and columns.lists == "whole":
         return replace(example, answer=str(listed))
     if needs_answer and (listed := _texts_in(text)) and len(listed) == 1:

@@ -212,7 +212,7 @@ class Model:
                 one.prompt,
                 one.messages,
                 prompt_text=decode(tokenizer, one.sample.prompt_tokens),
-                text=tokenizer.decode(one.sample.response_tokens, skip_special_tokens=True),
+                text=tokenizer.decode(one.sample.response_tokens.tolist(), skip_special_tokens=True),
             )
             for one in self.dialogues
         ]

@@ -6,6 +6,7 @@ loop paused, so they may use signals, or a loop of their own.
 
 import asyncio
 import contextlib
+import gc
 import inspect
 import itertools
 import os
@@ -167,6 +168,7 @@ async def run_setup(runtime: Runtime, setup: Callable[[Runtime], Any]) -> tuple[
     value, error = await runtime.on_main_thread(partial(setup, runtime))
     if error:
         raise error
+    gc.freeze()  # or every full collection would search all that has been imported
     return value, *freeze_imports()
 
 
