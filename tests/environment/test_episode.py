@@ -113,8 +113,8 @@ def test_with_tools_it_gets_the_other_turns_and_a_tool_can_end_the_episode(token
 
 
 def test_what_nothing_can_supply_is_refused(environment, tokenizer, monkeypatch):  # noqa: F811
-    with pytest.raises(UserError, match="--env .*:hanging needs 'answer', which is no column of set"):
-        start(replace(CONFIG, env=f"{FILE}:hanging"), tokenizer)
+    with pytest.raises(UserError, match="--env .*:telling needs 'answer', which is no column of set"):
+        start(replace(CONFIG, env=f"{FILE}:telling"), tokenizer)
     with pytest.raises(UserError, match="needs 'state'.* Only --tools, --env and --episode keep a state"):
         environment.scorer.check("set", {"City"})
     monkeypatch.setattr(tokenizer, "chat_template", None)

@@ -85,7 +85,7 @@ def test_the_split_and_the_expert_layout_are_the_fastest_and_the_reason_is_true(
     assert plan_of(f"--model {MOE} --gpus 8 --gpu H200 --max-new-tokens 16384 --rollout-gpus 0").ep == 8
     for flags, reason in [
         ("--gpus 8 --gpu H100 --tp 8", "the only size"),
-        (f"{EIGHT_B} H100", "the nearest to a quarter"),
+        (f"{EIGHT_B} A100-80G", "the nearest to a quarter"),
         ("--gpus 8 --gpu H100 --no-lend", "the fastest by the estimate"),
         ("--gpus 4 --model Qwen/Qwen3-8B --gpu 56G", "no other size fits without offload"),
     ]:
