@@ -42,15 +42,13 @@ def check_for_training(config: Config) -> None:
 
 
 def warn_of_settings(config: Config) -> None:
-    def changed(*names: str) -> bool:
-        return any(getattr(config, name) != DEFAULTS[name] for name in names)
-
     if config.training_top_k != config.top_k and not config.replay:
         say(f"sampling with --top-k {config.training_top_k}, since the trainer is told which tokens were kept")
+    sets_a_clip = config.given.keys() & {"clip_low", "clip_high", "dual_clip"}
     has_one_update = config.minibatches * config.passes == 1
-    if config.loss in ("grpo", "gspo") and has_one_update and changed("clip_low", "clip_high", "dual_clip"):
+    if config.loss in ("grpo", "gspo") and has_one_update and sets_a_clip:
         say("warning: with one minibatch the ratio is 1, so the clips do nothing. Raise --minibatches.")
     if config.eval_samples > 1 and not config.eval_temperature:
         say("warning: greedy samples are all alike. Give --eval-samples an --eval-temperature above 0.")
-    if config.replay and changed("data", "eval_data", "reward", "epochs", "rollout_gpus"):
+    if config.replay and config.given.keys() & {"data", "eval_data", "reward", "epochs", "rollout_gpus"}:
         say("warning: a replay takes its batches from the file, once. Flags for data, rewards and engines do nothing.")

@@ -45,3 +45,10 @@ def test_a_source_whose_rewards_never_work_stops_the_run_soon_and_one_that_fails
     failed, hung = Score(None, error="it raised"), Score(None, error="longer than --reward-timeout 30")
     assert groups_until_stop(*[failed] * 99) == groups_until_stop(*[hung] * 99) == 16
     assert groups_until_stop(failed, hung, Score(0), *[failed, hung] * 99) is None
+
+
+def test_a_replay_warns_of_the_flags_that_were_given_and_not_of_its_recipes(capsys):
+    warn_of_settings(Config(recipe="tiny", replay="rollouts.jsonl"))
+    assert not capsys.readouterr().out
+    warn_of_settings(Config(data="rows.jsonl", replay="rollouts.jsonl"))
+    assert "do nothing" in capsys.readouterr().out
