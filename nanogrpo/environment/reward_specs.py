@@ -9,10 +9,10 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, EnumType
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -192,13 +192,14 @@ def _typed(text: str, hint: Any) -> Any:
         validator = TypeAdapter(hint)
     except PydanticUserError:  # a class of the user's own
         return _untyped(text)
-    readings = [getattr(hint, "__members__", {}).get(text, text)]  # an Enum's member may be named
+    enums = [kind for kind in (hint, *get_args(hint)) if isinstance(kind, EnumType)]
+    readings: list[Any] = [kind[text] for kind in enums if text in kind.__members__] + [text]
     for parse in json.loads, ast.literal_eval:
-        with contextlib.suppress(ValueError, SyntaxError):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             readings.append(parse(text))
     values = []
     for reading in readings:
-        with contextlib.suppress(ValidationError):
+        with contextlib.suppress(ValidationError, ArithmeticError):
             values.append(validator.validate_python(reading, strict=isinstance(reading, bool)))  # true is no number
     if not values:
         raise ValueError(text)

@@ -46,6 +46,7 @@ def mine(
     path: Path | None = None,
     ratio: Fraction = Fraction(1),
     mode: Mode = Mode.QUICK,
+    fallback: Mode | None = None,
     version="1.0",
     verbose=False,
     scale=1,
@@ -70,6 +71,8 @@ TYPED = {
     **{"path=1.10": Path("1.10"), "ratio=1/3": Fraction(1, 3), "mode=QUICK": Mode.QUICK, "mode=1": Mode.QUICK},
     **{"version=1.10": "1.10", "verbose=False": False, "scale=0.5": 0.5, "scale=.5": 0.5, "max_len=None": None},
     **{"other=False": False, "other=None": None, "other=007": "007", "other=none": "none", "other=[1]": [1]},
+    **{f"text={text}": text for text in ("{{1}}", '{{"a": 1}}', "{[1]: 2}", "[" * 5000)},
+    **{"fallback=QUICK": Mode.QUICK, "fallback=None": None},
     **{"other=FALSE": False, "max_len=TRUE": True},
 }
 
@@ -85,6 +88,8 @@ def test_an_option_arrives_as_the_type_that_its_parameter_asks_for():
     [
         "count=1.5",
         "count=true",
+        "ratio=1/0",
+        "table={[1]:2}",
         "count=inf",
         "share=half",
         "strict=maybe",
@@ -95,7 +100,7 @@ def test_an_option_arrives_as_the_type_that_its_parameter_asks_for():
     ],
 )
 def test_an_option_of_another_type_is_refused(text):
-    with pytest.raises(UserError, match="takes {} as .*, and not {}".format(*text.split("="))):
+    with pytest.raises(UserError, match="takes {} as .*, and not {}".format(*map(re.escape, text.split("=")))):
         options(text)
 
 
