@@ -31,6 +31,7 @@ Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Utf8 = Annotated[str, Field(max_length=2**24)]  # with any limit, pydantic also refuses half of a character
 JsonObject = Annotated[str, AfterValidator(_json_object)]
 
 
@@ -58,7 +59,7 @@ class Task:
     """JSON for the chat template, such as '{"enable_thinking": false}'."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's own chat template."""
-    prefill: Annotated[str, Field(max_length=2**24)] = ""
+    prefill: Utf8 = ""
     """Text with which every answer begins; it belongs to the prompt."""
     reward_workers: Processes = 4
     """Processes that score answers."""
@@ -84,7 +85,7 @@ class Sampling:
     """Answers are truncated at this length."""
     thinking_budget: Count | None = None
     """After this many tokens of thinking, it is closed for the model, which then answers."""
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop: tuple[Annotated[Utf8, Field(min_length=1)], ...] = ()
     """Strings that end an answer, and stay in it."""
     temperature: NonNegative = 1.0
     """Used by the sampler and by the trainer's log-probs."""

@@ -130,3 +130,9 @@ def test_a_senseless_flag_is_named(flags):
     with pytest.raises(UserError, match=flags.split()[0].strip("-")):
         config = parse(args=flags.split())
         check_for_training(config)
+
+
+@pytest.mark.parametrize("name", ["stop", "prefill"])
+def test_text_for_the_tokenizer_must_be_whole_characters(name):
+    with pytest.raises(UserError, match=f"--{name}"):
+        Config(**{name: "caf\udce9"})

@@ -53,7 +53,7 @@ def test_a_sum_over_a_sample_passes_gradients_on():
 
 def test_the_trust_region_masks_only_what_has_moved_far_in_its_advantages_direction():
     sampler = torch.tensor([0.5, 0.5, 0.5, 0.5, 0.5, 0.001])
-    now = torch.tensor([0.75, 0.75, 0.25, 0.25, 0.65, 0.09])  # the last is 90 times as likely, and still near
+    now = torch.tensor([0.75, 0.75, 0.25, 0.25, 0.65, 0.1])  # the last is 100 times as likely, and still near
     advantages = torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0, 1.0])
 
     def gradient(config):

@@ -265,9 +265,8 @@ def _schemas(cell: Any) -> list[Any] | None:
 
 def _with_answer(example: Example, value: Any, columns: Columns, needs_answer: bool) -> Example:
     text = as_text(value)
-    if (
-        text and text.isdecimal() and not isinstance(value, list)
-    ):  # most answers are, and none of what follows applies to them
+    is_whole_number = text and text.isdecimal() and not isinstance(value, list)
+    if is_whole_number:  # most answers are, and none of what follows applies to them
         return replace(example, answer=text)
     question = question_of(example.prompt)
     if needs_answer and (listed := _texts_in(value)) and columns.lists == "whole":

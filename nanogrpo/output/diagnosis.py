@@ -75,8 +75,8 @@ class Diagnosis:
         self.outcomes[group.outcome] += 1
         opening = opened_thinking(group.prompt.text.removesuffix(self.config.prefill)) + self.config.prefill
         for id, sample in group.samples.items():
-            is_thinking = "<think>" in (opening + group.responses[id]).rpartition("</think>")[2]
-            self.ends_in_thought.append(is_thinking and not sample.finished)
+            is_open = not sample.finished and "<think>" in (opening + group.responses[id]).rpartition("</think>")[2]
+            self.ends_in_thought.append(is_open)
         if group.outcome != "failed":
             self.lowest, self.highest = min(self.lowest, *group.rewards), max(self.highest, *group.rewards)
             self._add_reward(fmean(group.rewards))

@@ -58,11 +58,12 @@ class TrainingMonitor(Monitor):
         self.step = out.step
         self.step_ended_at = self.reported_at = time.time()
         self.pending: dict[str, Any] = {}  # the last step's line, until its evaluation is in
+        logged = [line for line in out.metrics() if line["step"] == out.step]
         if not out.resumed:
             self.pending = {"step": 0}
-        elif not any(line["step"] == out.step for line in out.metrics()):
+        elif not logged:
             self.pending = dict(out.resumed.metrics)
-        if any(line["step"] == out.step and "eval_reward" in line for line in out.metrics()):
+        if any("eval_reward" in line for line in logged):
             scheduler.skip_evaluation()
         self.trackers = Trackers(config, out.path, out.step + (not self.pending))
         say(f"{f'resuming from step {out.step} in' if out.resumed else 'writing to'} {out.path}")
